@@ -1,0 +1,1 @@
+"""Facts in, cause and fix out. Private; imports neither torch nor transformers."""
