@@ -1,0 +1,1 @@
+"""Applies the checks to torch and transformers, and undoes them."""
