@@ -1,0 +1,47 @@
+// Launching, and the errors that the CUDA runtime returns.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "common/work.h"
+
+namespace safeops {
+
+constexpr int kBlock = 256;
+
+inline void require(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  std::string message = std::string("safeops: CUDA error: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInsufficientDriver) {
+    message += ". This build does not suit the card or its driver: run `safeops doctor`.";
+  }
+  throw std::runtime_error(message);
+}
+
+template <class T>
+struct Exactly {
+  using Type = T;
+};
+
+template <class... Args>
+void launch(void (*kernel)(Args...), int64_t blocks, int threads, Gpu gpu, typename Exactly<Args>::Type... args) {
+  if (blocks == 0) return;
+  if (blocks > INT32_MAX) throw std::length_error("safeops: the tensor is too large for one launch");
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(unsigned(blocks));
+  config.blockDim = dim3(threads);
+  config.stream = static_cast<cudaStream_t>(gpu.stream);
+  require(cudaLaunchKernelEx(&config, kernel, args...));
+}
+
+inline void fill_bytes(void* memory, int byte, int64_t bytes, Gpu gpu) {
+  if (bytes) require(cudaMemsetAsync(memory, byte, bytes, static_cast<cudaStream_t>(gpu.stream)));
+}
+
+__device__ __forceinline__ int64_t thread_number() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+}  // namespace safeops

@@ -1,0 +1,65 @@
+// The host side of the error buffer. A ledger holds one owner's slots, one for each device that it has used.
+// Calls are serialized by the caller (Python's lock), except Pending::wait, which is meant to run without it.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "errors/record.h"
+
+namespace safeops {
+
+// Where a launch runs.
+struct Place {
+  static constexpr int kHost = -1;
+  int device = kHost;
+  void* stream = nullptr;
+};
+
+struct Slot {
+  int device;
+  uint32_t* claim;
+  Mailbox* on_host;
+  Mailbox* on_device;
+};
+
+class Ledger {
+ public:
+  // The streams with launches that nobody has waited for.
+  struct Pending {
+    std::vector<Place> places;
+    int64_t launches;
+    void wait() const;
+  };
+
+  Ledger();
+  ~Ledger();
+  Ledger(const Ledger&) = delete;
+
+  // Owns the launches captured in CUDA graphs, which any thread may replay.
+  static Ledger& captured();
+  static bool any_flagged();
+
+  void attach(Sink& sink, Place place);
+  void follow(Place place);
+
+  bool flagged(bool host_only) const;
+  std::vector<int> devices() const;
+  Pending pending() const { return {streams_, launches_}; }
+  void waited(const Pending& pending);
+
+  // After waiting: the earliest record, or null. Later ones are its knock-ons, and every slot is cleared.
+  std::unique_ptr<Record> take();
+  // After take(): hands the slots back.
+  void release();
+
+ private:
+  static void forget_after_fork();
+  const Slot& slot(int device);
+
+  std::vector<Slot> slots_;
+  std::vector<Place> streams_;
+  int64_t launches_ = 0;
+};
+
+}  // namespace safeops
