@@ -11,15 +11,18 @@ struct IndexRule {
   using Value = int64_t;
   Strided index;
   int64_t low, high;
-  int64_t ignored[kMaxIgnored];  // Unused places hold `low`.
-  bool ignore_above;             // Expert parallelism: every id from `high` up is another rank's.
+  int64_t ignored[kMaxIgnored];
+  int32_t ignored_count;
+  bool ignore_above;  // Expert parallelism: every id from `high` up is another rank's.
 
   SAFEOPS_SHARED int64_t count() const { return index.count; }
   SAFEOPS_SHARED int64_t value(int64_t i) const { return index.integer(i); }
   SAFEOPS_SHARED bool inside(int64_t v) const { return v >= low && v < high; }
   SAFEOPS_SHARED bool bad(int64_t, int64_t v) const {
     if (inside(v) || (ignore_above && v >= high)) return false;
-    return v != ignored[0] && v != ignored[1] && v != ignored[2] && v != ignored[3];
+    bool ignore = false;
+    for (int i = 0; i < kMaxIgnored; ++i) ignore |= i < ignored_count && v == ignored[i];
+    return !ignore;
   }
 };
 
