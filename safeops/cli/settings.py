@@ -1,0 +1,68 @@
+"""The settings that `safeops run` takes as options and a protected process reads from its environment."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from safeops.diagnosis.text import printable
+
+SWITCH = "SAFEOPS"
+
+
+class Setting(NamedTuple):
+    name: str  # As `configure` spells it.
+    metavar: str
+    parse: Callable[[str], Any]
+    help: str
+
+    @property
+    def variable(self) -> str:
+        return f"{SWITCH}_{self.name.upper()}"
+
+    @property
+    def option(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+
+def _choice(name: str, choices: tuple[str, ...], help: str) -> Setting:
+    def parse(text: str) -> str:
+        if (word := text.strip().lower()) not in choices:
+            raise ValueError(f"must be {' or '.join(choices)}")
+        return word
+
+    return Setting(name, "|".join(choices), parse, help)
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ValueError("must be a whole number, 0 or more")
+    return int(text)
+
+
+SETTINGS = (
+    _choice("on_fault", ("raise", "skip"), "raise an exception (the default), or warn and drop that training step"),
+    _choice("timing", ("auto", "immediate", "deferred"), "immediate raises from the bad call, at a wait per call"),
+    Setting("max_skips", "N", _count, "with skip, how many steps may be dropped before the run stops"),
+    Setting("log", "FILE", str, "append one JSON line per fault to FILE; all ranks may share it"),
+    _choice("group", ("world",), "have all ranks agree on a fault; only if every rank takes every optimizer step"),
+)
+
+
+def is_on(environment: Mapping[str, str]) -> bool:
+    word = environment.get(SWITCH, "").strip().lower()
+    if word in ("", "0", "false", "no", "off"):
+        return False
+    if word in ("1", "true", "yes", "on"):
+        return True
+    raise ValueError(f"{SWITCH}={printable(environment[SWITCH])}: must be 1 or 0")
+
+
+def read_settings(environment: Mapping[str, str]) -> dict[str, Any]:
+    """Keyword arguments for `configure`. An empty variable counts as unset."""
+    values = {}
+    for setting in SETTINGS:
+        if text := environment.get(setting.variable):
+            try:
+                values[setting.name] = setting.parse(text)
+            except ValueError as error:
+                raise ValueError(f"{setting.variable}={printable(text)}: {error}") from None
+    return values
