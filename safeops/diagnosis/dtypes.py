@@ -1,0 +1,78 @@
+"""Integers that were damaged on the way: wrapped in a narrow dtype, read as another, or never set."""
+
+from safeops.diagnosis.advice import Advice
+from safeops.diagnosis.facts import Facts
+
+MARKERS = (-1, -100)  # What people write for "nothing here".
+
+_WIDTHS = (8, 16, 32)
+_CAST_FROM_NAN = (-(2**63), 2**63 - 1, -(2**31), 2**31 - 1)
+_IMPLAUSIBLE = 2**40
+
+
+def wrapped_ids(facts: Facts) -> Advice | None:
+    if facts.greatest >= 0 or facts.only(*MARKERS, -200):
+        return None
+    for bits in _WIDTHS:
+        half, span = 2 ** (bits - 1), 2**bits
+        fits = facts.least >= -half and (facts.sighting.greatest_valid or 0) < half
+        # A lone small negative number is more often a marker than the very top of the dtype's range.
+        if fits and facts.greatest + span < facts.high <= span * 8 and facts.least < -9:
+            return Advice(
+                f"the values likely wrapped in int{bits}, which ends at {half - 1}: "
+                f"{facts.value} is what {facts.value + span} becomes",
+                f"store them as int{bits * 2}"
+                + (f" or uint{bits}" if facts.high <= span else "")
+                + _repair(facts, span),
+            )
+    return None
+
+
+def _repair(facts: Facts, span: int) -> str:
+    if facts.high > span:
+        return f" and rebuild the data, since values from {span} up were lost"
+    return f"; data already stored is recovered by ids.long() % {span}"
+
+
+def wrapped_marker(facts: Facts) -> Advice | None:
+    for bits in _WIDTHS:
+        marker = facts.value - 2**bits
+        # 255 is a marker in its own right.
+        if marker in MARKERS and facts.value != 255 and facts.only(facts.value) and facts.high < 2**bits * 0.98:
+            if bits == 8 and (facts.sighting.op != "nll_loss" or facts.high > 128):
+                continue
+            return Advice(
+                f"{facts.value} is likely the marker {marker} stored in uint{bits}, which has no negative numbers",
+                "store the data in a signed dtype such as int64, and keep the marker in labels only, as -100",
+            )
+    return None
+
+
+def cast_from_nan(facts: Facts) -> Advice | None:
+    if facts.value not in _CAST_FROM_NAN:
+        return None
+    return Advice(
+        f"{facts.value} is the end of the integer range, likely a NaN or inf that was cast to an integer",
+        "check the floats that the index is computed from with torch.isfinite, and fill missing values before .long()",
+    )
+
+
+def misread_tokens(facts: Facts) -> Advice | None:
+    for bits in (16, 32):
+        pieces = [(value >> shift) % 2**bits for value in facts.offenders for shift in range(0, 64, bits)]
+        if facts.least >= max(2**bits, 2**20) and max(pieces) < facts.high < 2**bits:
+            return Advice(
+                f"the ids were likely written as {bits}-bit integers and read as wider ones: "
+                f"{facts.value} splits into valid ids",
+                f"read the file with the dtype it was written in, such as np.memmap(path, dtype=np.uint{bits})",
+            )
+    return None
+
+
+def garbage(facts: Facts) -> Advice | None:
+    if abs(facts.value) < _IMPLAUSIBLE:
+        return None
+    return Advice(
+        "a number this large is likely not an index at all: uninitialised memory, a hash, or another dtype's bytes",
+        "look for torch.empty, .view(dtype) or a non_blocking copy that was read too early where the index is made",
+    )

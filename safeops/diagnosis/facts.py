@@ -1,0 +1,123 @@
+"""Everything that a diagnosis may draw on, as plain data. Only the sighting is required."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from safeops.diagnosis.sighting import Sighting
+
+Role = Literal["tokens", "positions", "token_types"]
+
+
+@dataclass(frozen=True)
+class ModuleFacts:
+    """The innermost registered module that was running."""
+
+    name: str = ""
+    class_name: str = ""
+    numbers: Mapping[str, int] = field(default_factory=dict)  # Its integer attributes, such as num_experts.
+    first_position: int = 0  # The row of a position table that holds a sequence's first token.
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    dtype: str = ""
+    adapter: str = ""  # "LoRA", or another kind of PEFT adapter that freezes the base weights.
+    resizable: str | None = "model"  # What to call resize_token_embeddings on; None if nothing resizes this table.
+    token_rows: int | None = None  # Of the input embedding table.
+
+
+@dataclass(frozen=True)
+class ConfigFacts:
+    """Fields go by their dotted path from the model's config, those of the part that was running first."""
+
+    numbers: Mapping[str, int] = field(default_factory=dict)
+    token_ids: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)  # n_positions -> max_position_embeddings
+    checkpoint: str = ""
+    from_transformers: bool = False
+
+    def find(self, pattern: str, *values: int) -> str | None:
+        """The first field whose name matches and, if any values are given, that holds one of them."""
+        for name, number in self.numbers.items():
+            if (not values or number in values) and re.fullmatch(pattern, name.rpartition(".")[2]):
+                return name
+        return None
+
+
+@dataclass(frozen=True)
+class TokenizerFacts:
+    size: int  # One more than its highest id.
+    base_size: int  # Without added tokens.
+    added: Mapping[int, str] = field(default_factory=dict)
+    checkpoint: str = ""
+
+    @property
+    def length(self) -> int:
+        """len(tokenizer), which is less than `size` if its ids have gaps."""
+        return self.base_size + sum(index >= self.base_size for index in self.added)
+
+
+@dataclass(frozen=True)
+class GenerationFacts:
+    """The settings in force in generate(), wherever they were given."""
+
+    numbers: Mapping[str, float] = field(default_factory=dict)  # With prompt_length.
+    token_ids: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    passed: frozenset[str] = frozenset()  # The names that were arguments of the call.
+
+
+@dataclass(frozen=True)
+class Facts:
+    sighting: Sighting
+    role: Role | None = None  # What the table holds, if known; otherwise it is inferred from the module.
+    module: ModuleFacts = ModuleFacts()
+    model: ModelFacts = ModelFacts()
+    config: ConfigFacts = ConfigFacts()
+    tokenizers: tuple[TokenizerFacts, ...] = ()
+    generation: GenerationFacts | None = None
+
+    # The sighting of an index, with its gaps filled in.
+
+    @property
+    def value(self) -> int:
+        return int(self.sighting.value)
+
+    @property
+    def high(self) -> int:
+        return int(self.sighting.high or 0)
+
+    @property
+    def least(self) -> int:
+        return min(self.offenders)
+
+    @property
+    def greatest(self) -> int:
+        return max(self.offenders)
+
+    @property
+    def offenders(self) -> frozenset[int]:
+        """The distinct bad values that are known."""
+        seen = self.sighting
+        return frozenset(int(v) for v in (seen.value, seen.least, seen.greatest, *seen.offenders) if v is not None)
+
+    def only(self, *values: int) -> bool:
+        """Whether every bad value is one of these."""
+        return self.offenders <= set(values)
+
+    def in_code(self, pattern: str) -> bool:
+        """Whether the faulting line, or the name of its function, matches."""
+        line = self.sighting.inner or self.sighting.user
+        return line is not None and re.search(pattern, f"{line.function} {line.source}", re.IGNORECASE) is not None
+
+    def in_module(self, pattern: str) -> bool:
+        """Whether the module's own name, or its class's, matches."""
+        names = f"{self.own_name} {self.module.class_name}"
+        return re.search(pattern, names, re.IGNORECASE) is not None
+
+    @property
+    def own_name(self) -> str:
+        """The last part of the module's name that says what it is, past list indices and PEFT's wrappers."""
+        name = re.split(r"\.(?:base_layer|original_module|modules_to_save|token_adapter)\b", self.module.name)[0]
+        return next((part for part in reversed(name.split(".")) if not part.isdigit()), "")

@@ -1,0 +1,75 @@
+"""Weighs the tokenizers at hand against the table, and words a resize so that it is the right one."""
+
+from safeops.diagnosis.advice import listed
+from safeops.diagnosis.facts import Facts, TokenizerFacts
+
+# A table is padded past its tokenizer by less than this share.
+_MOST_PADDING = 0.25
+
+
+def extended_tokenizer(facts: Facts) -> TokenizerFacts | None:
+    """One whose own vocabulary fits the table, and whose added tokens are the bad ids."""
+    return _best(facts, [t for t in facts.tokenizers if t.base_size <= facts.high and facts.only(*t.added)])
+
+
+def larger_tokenizer(facts: Facts) -> TokenizerFacts | None:
+    """One that can have made the bad ids because its own vocabulary is larger than the table."""
+    return _best(facts, [t for t in facts.tokenizers if t.base_size > facts.high and facts.greatest < t.size])
+
+
+def fitting_tokenizer(facts: Facts) -> TokenizerFacts | None:
+    """One that has about the table's size, or comes from the model's checkpoint."""
+    least = facts.high * (1 - _MOST_PADDING)
+    fitting = [
+        t for t in facts.tokenizers if is_models_own(facts, t) or (least <= t.size and t.base_size <= facts.high)
+    ]
+    return _best(facts, fitting)
+
+
+def likeliest_tokenizer(facts: Facts) -> TokenizerFacts | None:
+    """The one to read the ids with."""
+    if facts.least < 0:
+        return fitting_tokenizer(facts)
+    return extended_tokenizer(facts) or larger_tokenizer(facts) or fitting_tokenizer(facts)
+
+
+def is_models_own(facts: Facts, tokenizer: TokenizerFacts) -> bool:
+    return bool(tokenizer.checkpoint) and tokenizer.checkpoint == facts.config.checkpoint
+
+
+def just_past_the_end(facts: Facts) -> bool:
+    """Whether the bad ids lie where added tokens would."""
+    return facts.high <= facts.least and facts.greatest < facts.high + max(16, facts.high // 32)
+
+
+def resize(facts: Facts, rows: str = "len(tokenizer)") -> str:
+    if not facts.config.from_transformers and facts.module.class_name:
+        return f"build the table with num_embeddings={rows}, and the output layer to match"
+    if facts.model.resizable is None:
+        return f"give this table {rows} rows; resize_token_embeddings only reaches the model's input embeddings"
+    call = f"{facts.model.resizable}.resize_token_embeddings({rows})"
+    if not facts.model.adapter:
+        return call
+    table = facts.own_name if facts.sighting.op == "embedding" and facts.own_name else "embed_tokens"
+    return (
+        f"{call} before adding the adapter. Under {facts.model.adapter} the new rows stay frozen unless you make them "
+        f'trainable: modules_to_save=["{table}"] (and an untied lm_head), or trainable_token_indices'
+    )
+
+
+def settings_holding(facts: Facts) -> str | None:
+    """The special-token settings of generate() or the config that hold the bad id, if they explain every bad id."""
+    holders: dict[str, tuple[str, tuple[int, ...]]] = {}
+    for name, ids in facts.config.token_ids.items():
+        holders.setdefault(name.rpartition(".")[2], (f"config.{name}", ids))
+    if facts.generation:
+        for name, ids in facts.generation.token_ids.items():
+            passed = name in facts.generation.passed
+            holders[name] = (f"generate()'s {name}" if passed else f"generation_config.{name}", ids)
+    if not facts.only(*(index for _, ids in holders.values() for index in ids)):
+        return None
+    return listed(place for place, ids in holders.values() if facts.value in ids)
+
+
+def _best(facts: Facts, candidates: list[TokenizerFacts]) -> TokenizerFacts | None:
+    return min(candidates, key=lambda t: (not is_models_own(facts, t), abs(t.size - facts.high)), default=None)

@@ -1,0 +1,76 @@
+"""Finds the live instances of a class without keeping them alive, and without searching the heap every time.
+
+Each instance holds one reference to its class. So while no class has gained references beyond those of the instances
+already known, there is no new instance to look for.
+"""
+
+import gc
+import os
+import sys
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, compress, starmap, tee
+from typing import Any
+
+_YOUNG = ((0,), (1,))
+_EVERYTHING = ((),)
+# A reference dropped elsewhere can mask a new instance, so a search is trusted for this many times its own duration.
+_SHELF_LIFE = 100
+
+
+class Census:
+    def __init__(self) -> None:
+        self._known: dict[int, weakref.ref[Any]] = {}
+        self._other_references: dict[int, int] = {}
+        self._expires = 0.0
+        self._renew_lock()
+        os.register_at_fork(after_in_child=self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
+
+    def instances(self, base: type, at_hand: Iterable[object] = ()) -> list[Any]:
+        with self._lock:
+            alive = {key: found for key, ref in self._known.items() if (found := ref()) is not None}
+            alive |= {id(found): found for found in at_hand}
+            references = _other_references(base, alive)
+            if self._gained(references):
+                alive |= _search(references, _YOUNG)
+                references = _other_references(base, alive)
+            if self._gained(references) or time.monotonic() > self._expires:
+                started = time.monotonic()
+                alive |= _search(references, _EVERYTHING)
+                references = _other_references(base, alive)
+                self._expires = started + _SHELF_LIFE * (time.monotonic() - started)
+            self._other_references = references
+            self._known = {key: weakref.ref(found) for key, found in alive.items()}
+            return list(alive.values())
+
+    def _gained(self, references: dict[int, int]) -> bool:
+        before = self._other_references
+        return references != before and any(count > before.get(key, -1) for key, count in references.items())
+
+
+def _other_references(base: type, instances: dict[int, Any]) -> dict[int, int]:
+    """For the id of `base` and of each subclass, its references other than those from `instances`."""
+    classes = [base]
+    for cls in classes:
+        classes += type.__subclasses__(cls)
+    references = dict(zip(map(id, classes), map(sys.getrefcount, classes), strict=True))
+    for key, count in Counter(map(id, map(type, instances.values()))).items():
+        references[key] = references.get(key, count) - count
+    return references
+
+
+def _search(class_ids: dict[int, int], generations: tuple[tuple[int, ...], ...]) -> dict[int, Any]:
+    return {id(found): found for found in list(_matching(class_ids, generations))}
+
+
+def _matching(class_ids: dict[int, int], generations: tuple[tuple[int, ...], ...]) -> Iterator[Any]:
+    # Built from C iterators only, so that no other thread runs while the list of all objects exists: a second
+    # reference to a tuple that it is still building would fail it with a SystemError.
+    objects, same = tee(chain.from_iterable(starmap(gc.get_objects, generations)))
+    return compress(objects, map(class_ids.__contains__, map(id, map(type, same))))
