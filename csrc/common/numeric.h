@@ -69,7 +69,8 @@ SAFEOPS_SHARED Half narrow<Half>(float x) {
   // Floats near 0.5 are 2^-24 apart, as subnormal halves are, so the addition does the rounding.
   const uint32_t tiny = bit_cast<uint32_t>(bit_cast<float>(size) + 0.5f) - bit_cast<uint32_t>(0.5f);
   const uint32_t huge = pick(size > 0x7f800000, 0x7e00, 0x7c00);
-  return {uint16_t(pick(size >= (143u << 23), huge, pick(size < (113u << 23), tiny, normal)) | ((bits >> 16) & 0x8000))};
+  return {
+      uint16_t(pick(size >= (143u << 23), huge, pick(size < (113u << 23), tiny, normal)) | ((bits >> 16) & 0x8000))};
 #endif
 }
 

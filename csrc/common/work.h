@@ -7,7 +7,8 @@
 
 namespace safeops {
 
-// safe = the index with `fill` for each bad entry. `distinct` is the index less its stride-0 axes. No `safe`: only check.
+// safe = the index with `fill` for each bad entry. `distinct` is the index less its stride-0 axes. No `safe`: only
+// check.
 struct GuardIndices {
   IndexRule rule;
   Strided distinct;
@@ -40,8 +41,9 @@ struct GuardOffsets {
 };
 
 // A gather reads row index[j] and writes row j, or zeros where index[j] is not inside the rule's range.
-// A scatter reads row j and writes row index[j], or nothing. A row is the bytes that are contiguous on both sides;
-// the axes outside it, the indexed one among them, are walked with byte strides.
+// A scatter reads row j and writes row index[j], or nothing; if its rule allows negatives, they count from the end.
+// A row is the bytes that are contiguous on both sides; the axes outside it, the indexed one among them, are walked
+// with byte strides.
 struct CopyRows {
   static constexpr int kMaxAxes = kMaxRank + 1;
   IndexRule rule;
@@ -75,8 +77,8 @@ struct CopyRows {
     }
     const int64_t v = rule.value(j);
     if (!rule.inside(v)) return {scatter ? nullptr : to + to_at + j * to_strides[axis], nullptr, rule.bad(j, v)};
-    return {to + to_at + (scatter ? v : j) * to_strides[axis], from + from_at + (scatter ? j : v) * from_strides[axis],
-            false};
+    const int64_t to_row = !scatter ? j : v < 0 ? v + rule.high : v;
+    return {to + to_at + to_row * to_strides[axis], from + from_at + (scatter ? j : v) * from_strides[axis], false};
   }
 };
 

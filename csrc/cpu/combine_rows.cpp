@@ -62,7 +62,8 @@ void run(const CombineGradient& work, Cpu) {
   with_float(routed.dtype, [&](auto type) {
     const int64_t pairs = routed.tokens * routed.top_k, row_bytes = routed.width * sizeof(type);
     ask_for_huge_pages(work.grad_rows, pairs * row_bytes);
-    parallel_for(pairs, row_bytes, [&](int64_t begin, int64_t end) { differentiate<decltype(type)>(work, begin, end); });
+    parallel_for(pairs, row_bytes,
+                 [&](int64_t begin, int64_t end) { differentiate<decltype(type)>(work, begin, end); });
   });
 }
 

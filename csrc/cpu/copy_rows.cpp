@@ -64,9 +64,8 @@ void run(const CopyRows& work, Cpu) {
                     : work.row_bytes == 8 ? copy_small<8>
                                           : copy_range<0>;
   if (!work.scatter) ask_for_huge_pages(work.to, work.rows * work.row_bytes);
-  parallel_for(work.rows, work.row_bytes, [&](int64_t begin, int64_t end) {
-    report_on_host(copy(work, begin, end), work.rule, work.sink);
-  });
+  parallel_for(work.rows, work.row_bytes,
+               [&](int64_t begin, int64_t end) { report_on_host(copy(work, begin, end), work.rule, work.sink); });
 }
 
 }  // namespace safeops

@@ -33,7 +33,8 @@ inline void ask_for_huge_pages(void* memory, int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHuge = 2 << 20;
   if (bytes < int64_t(2 * kHuge)) return;
-  const uintptr_t begin = (uintptr_t(memory) + kHuge - 1) & ~(kHuge - 1), end = (uintptr_t(memory) + bytes) & ~(kHuge - 1);
+  const uintptr_t begin = (uintptr_t(memory) + kHuge - 1) & ~(kHuge - 1),
+                  end = (uintptr_t(memory) + bytes) & ~(kHuge - 1);
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }

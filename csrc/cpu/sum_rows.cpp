@@ -42,7 +42,8 @@ void run(const SumRows& work, Cpu) {
   with_float(work.dtype, [&](auto type) {
     const int64_t row_bytes = work.width * sizeof(type);
     ask_for_huge_pages(work.sums, work.sum_count * row_bytes);
-    parallel_for(work.sum_count, row_bytes, [&](int64_t begin, int64_t end) { zero_gaps(work, row_bytes, begin, end); });
+    parallel_for(work.sum_count, row_bytes,
+                 [&](int64_t begin, int64_t end) { zero_gaps(work, row_bytes, begin, end); });
     // An even number of equal slabs, in whole cache lines.
     const int64_t slab_width = ceil_div(ceil_div(work.width, 2 * ceil_div(work.width, 2 * kSlab)), 32) * 32;
     parallel_for(ceil_div(work.width, slab_width) * work.count, slab_width * sizeof(type),

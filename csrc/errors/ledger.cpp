@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 
 #include "cuda/runtime.h"
@@ -80,7 +81,7 @@ const Slot& Ledger::slot(int device) {
   return slots_.back();
 }
 
-void Ledger::attach(Sink& sink, Place place) {
+bool Ledger::attach(Sink& sink, Place place) {
   static int64_t sequence = 0;
   Ledger* owner = this;
   if constexpr (gpu::kBuilt) {
@@ -97,6 +98,7 @@ void Ledger::attach(Sink& sink, Place place) {
   sink.mailbox = found.on_device;
   sink.origin.device = place.device;
   sink.origin.sequence = ++sequence;
+  return owner == this;
 }
 
 void Ledger::follow(Place place) {
@@ -129,14 +131,22 @@ void Ledger::waited(const Pending& pending) {
   if (pending.launches == launches_) streams_.clear();
 }
 
-std::unique_ptr<Record> Ledger::take() {
+std::unique_ptr<Record> Ledger::peek() const {
   std::unique_ptr<Record> first;
   for (const Slot& slot : slots_) {
     if (!is_full(slot)) continue;
     const Record& record = slot.on_host->record;
     if (!first || record.origin.sequence < first->origin.sequence) first = std::make_unique<Record>(record);
-    clear(slot);
   }
+  return first;
+}
+
+std::unique_ptr<Record> Ledger::take() {
+  // Only the slots that were full at the start: one that fills meanwhile keeps its record for the next gate.
+  std::vector<Slot> full;
+  std::copy_if(slots_.begin(), slots_.end(), std::back_inserter(full), is_full);
+  std::unique_ptr<Record> first = full.empty() ? nullptr : peek();
+  std::for_each(full.begin(), full.end(), clear);
   return first;
 }
 

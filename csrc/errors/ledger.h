@@ -40,7 +40,8 @@ class Ledger {
   static Ledger& captured();
   static bool any_flagged();
 
-  void attach(Sink& sink, Place place);
+  // False if the launch is being captured, and so went to captured().
+  bool attach(Sink& sink, Place place);
   void follow(Place place);
 
   bool flagged(bool host_only) const;
@@ -48,7 +49,9 @@ class Ledger {
   Pending pending() const { return {streams_, launches_}; }
   void waited(const Pending& pending);
 
-  // After waiting: the earliest record, or null. Later ones are its knock-ons, and every slot is cleared.
+  // A copy of the earliest record, or null.
+  std::unique_ptr<Record> peek() const;
+  // After waiting: the same, and every slot is cleared, since later records are its knock-ons.
   std::unique_ptr<Record> take();
   // After take(): hands the slots back.
   void release();

@@ -1,0 +1,85 @@
+// One call from Python to a backend: where it runs, and whose slot its fault goes to.
+#pragma once
+
+#include <optional>
+
+#include "bindings/frames.h"
+#include "bindings/tensor.h"
+#include "common/work.h"
+#include "cuda/runtime.h"
+
+namespace safeops {
+
+// As safeops.faults.launching.Outcome.
+enum Outcome { kNothingToSee, kFlaggedOnHost, kOnDevice };
+
+class Call {
+ public:
+  explicit Call(const Tensor& first) : place_(place_of(first.device)) {}
+
+  // `watch` is (ledger, site), or None for a launch that stays safe and records nothing.
+  Sink sink(py::handle watch, const Tensor& operand, int64_t low, int64_t high, int64_t detail = 0) {
+    Sink sink = {};
+    if (watch.is_none()) return sink;
+    expect(PyTuple_Check(watch.ptr()) && PyTuple_GET_SIZE(watch.ptr()) == 2, "a ledger and a site");
+    Origin& origin = sink.origin;
+    origin.site = py::handle(PyTuple_GET_ITEM(watch.ptr(), 1)).cast<int32_t>();
+    origin.flags = int32_t(operand.dtype);
+    origin.low = low, origin.high = high, origin.ignore = low, origin.detail = detail;
+    origin.rank = lesser<int32_t>(operand.rank, kMaxRank);
+    for (int axis = 0; axis < operand.rank; ++axis) {
+      int64_t& size = origin.shape[lesser(axis, kMaxRank - 1)];
+      size = axis < kMaxRank ? operand.sizes[axis] : size * operand.sizes[axis];
+    }
+    // First, because it can run Python, and with it another thread's gate, which must not miss this launch.
+    note_callers(origin);
+    ledger_ = py::handle(PyTuple_GET_ITEM(watch.ptr(), 0)).cast<Ledger*>();
+    if (!ledger_->attach(sink, place_)) ledger_ = nullptr;
+    return sink;
+  }
+
+  // `size` is roughly the bytes that the work moves. A long CPU loop lets other Python threads run.
+  template <class Work>
+  int launch(const Work& work, int64_t size) const {
+    if constexpr (gpu::kBuilt) {
+      if (place_.device != Place::kHost) {
+        const gpu::OnDevice current(place_.device);
+        run(work, Gpu{place_.stream});
+        return ledger_ ? kOnDevice : kNothingToSee;
+      }
+    }
+    {
+      std::optional<py::gil_scoped_release> released;
+      if (size > 1 << 16) released.emplace();
+      run(work, Cpu{});
+    }
+    return ledger_ && ledger_->flagged(true) ? kFlaggedOnHost : kNothingToSee;
+  }
+
+ private:
+  Place place_;
+  Ledger* ledger_ = nullptr;
+};
+
+// An index with its rule, and the sink that a breach goes to.
+struct Checked {
+  IndexRule rule;
+  Sink sink;
+
+  Checked(Call& call, py::handle watch, const Tensor& index, int64_t low, int64_t high,
+          const py::tuple& ignored = py::tuple(), int64_t detail = 0)
+      : rule{index.integers(), low, high, {}, 0, false}, sink(call.sink(watch, index, low, high, detail)) {
+    expect(ignored.size() <= kMaxIgnored, "at most 4 ignored values");
+    for (const py::handle value : ignored) rule.ignored[rule.ignored_count++] = value.cast<int64_t>();
+    if (rule.ignored_count) sink.origin.ignore = rule.ignored[0];
+  }
+};
+
+void bind_errors(py::module_& module);
+void bind_experts(py::module_& module);
+void bind_guards(py::module_& module);
+void bind_host_read(py::module_& module);
+void bind_packing(py::module_& module);
+void bind_rows(py::module_& module);
+
+}  // namespace safeops

@@ -1,0 +1,83 @@
+// The error buffer, as Python sees it.
+#include <pybind11/stl.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "bindings/call.h"
+
+namespace safeops {
+namespace {
+
+py::dict as_dict(const Record& record) {
+  const Origin& origin = record.origin;
+  const auto number = [&](int64_t bits) { return record.real ? py::cast(bit_cast<double>(bits)) : py::cast(bits); };
+  const auto listed = [](const auto* first, int64_t count, auto convert) {
+    py::tuple all(count);
+    for (int64_t i = 0; i < count; ++i) all[i] = convert(first[i]);
+    return all;
+  };
+  const auto plain = [](int64_t value) { return py::int_(value); };
+  const int64_t offenders = lesser<int64_t>(record.count, kOffenders);
+  py::dict all;
+  all["sequence"] = origin.sequence, all["site"] = origin.site, all["dtype"] = origin.flags;
+  all["user"] = py::make_tuple(origin.user.function, origin.user.number);
+  all["inner"] = py::make_tuple(origin.inner.function, origin.inner.number);
+  all["modules"] = listed(origin.modules, kModules, plain);
+  all["device"] = origin.device, all["shape"] = listed(origin.shape, origin.rank, plain);
+  all["low"] = number(origin.low), all["high"] = number(origin.high);
+  all["ignore"] = origin.ignore, all["detail"] = origin.detail, all["count"] = record.count;
+  all["least"] = number(record.least), all["greatest"] = number(record.greatest);
+  all["least_valid"] = number(record.least_valid), all["greatest_valid"] = number(record.greatest_valid);
+  all["positions"] = listed(record.positions, offenders, plain);
+  all["values"] = listed(record.values, offenders, number);
+  all["around_begin"] = record.around_begin, all["around"] = listed(record.around, record.around_count, number);
+  all["row_count"] = record.row_count;
+  all["rows"] = listed(record.rows, lesser<int64_t>(record.row_count, kBadRows), plain);
+  return all;
+}
+
+py::object as_dict_or_none(const Record* record) { return record ? py::object(as_dict(*record)) : py::none(); }
+
+void wait(Ledger& ledger) {
+  const Ledger::Pending pending = ledger.pending();
+  if (pending.places.empty()) return;
+  {
+    const py::gil_scoped_release released;
+    pending.wait();
+  }
+  ledger.waited(pending);
+}
+
+// Python ignores an error raised at exit. C's exit handlers run later, and see the status.
+void fail_exit() {
+  static pid_t failing;
+  failing = getpid();
+  [[maybe_unused]] static const int once = on_exit(
+      [](int status, void*) {
+        if (status != 0 || failing != getpid()) return;
+        fflush(nullptr);
+        _exit(1);
+      },
+      nullptr);
+}
+
+}  // namespace
+
+void bind_errors(py::module_& module) {
+  py::class_<Ledger>(module, "Ledger")
+      .def(py::init())
+      .def_static("captured", Ledger::captured, py::return_value_policy::reference)
+      .def("flagged", &Ledger::flagged)
+      .def("devices", &Ledger::devices)
+      .def("follow", [](Ledger& ledger, int device) { ledger.follow(place_of({Device::kCuda, device})); })
+      .def("wait", wait)
+      .def("release", &Ledger::release)
+      .def("peek", [](const Ledger& ledger) { return as_dict_or_none(ledger.peek().get()); })
+      .def("take", [](Ledger& ledger) { return as_dict_or_none(ledger.take().get()); });
+  module.def("any_flagged", Ledger::any_flagged);
+  module.def("fail_exit", fail_exit);
+}
+
+}  // namespace safeops

@@ -1,0 +1,70 @@
+// The guards, which check an operand of somebody else's kernel.
+#include "bindings/call.h"
+
+namespace safeops {
+namespace {
+
+// `safe` has a place for every entry of the index, or none for the repeats along its stride-0 axes, or is None.
+int guard_indices(py::handle watch, py::handle index_handle, py::handle safe_handle, int64_t low, int64_t high,
+                  int64_t fill, const py::tuple& ignored, bool ignore_above, int64_t detail) {
+  const Tensor index(index_handle);
+  if (!index.count) return kNothingToSee;
+  Call call(index);
+  const Checked checked(call, watch, index, low, high, ignored, detail);
+  GuardIndices work = {checked.rule, index.strided(true), nullptr, index.dtype, fill, checked.sink};
+  work.rule.ignore_above = ignore_above;
+  if (!safe_handle.is_none()) {
+    const Tensor safe(safe_handle, index);
+    expect(safe.is_integer(), "integers");
+    if (safe.count == index.count) work.distinct = work.rule.index;
+    work.safe = safe.block(safe.dtype, work.distinct.count), work.safe_dtype = safe.dtype;
+  }
+  return call.launch(work, work.distinct.count * index.item_bytes);
+}
+
+int guard_values(py::handle watch, py::handle values_handle, py::handle safe, double low, double high, double fill) {
+  const Tensor values(values_handle);
+  if (!values.count) return kNothingToSee;
+  Call call(values);
+  const GuardValues work = {{values.reals(), low, high},
+                            Tensor(safe, values).block(values.dtype, values.count),
+                            fill,
+                            call.sink(watch, values, bit_cast<int64_t>(low), bit_cast<int64_t>(high))};
+  return call.launch(work, values.count * values.item_bytes);
+}
+
+int guard_mass(py::handle watch, py::handle weights_handle, py::handle safe) {
+  const Tensor weights(weights_handle);
+  expect(weights.rank == 1 || weights.rank == 2, "one or two axes");
+  if (!weights.count) return kNothingToSee;
+  const int64_t columns = weights.sizes[weights.rank - 1];
+  Call call(weights);
+  GuardMass work = {{weights.reals(), weights.count / columns, columns},
+                    Tensor(safe, weights).block(weights.dtype, weights.count),
+                    call.sink(watch, weights, 0, 0)};
+  if (work.sink.claim) --work.sink.origin.rank;
+  return call.launch(work, weights.count * weights.item_bytes);
+}
+
+int guard_offsets(py::handle watch, py::handle offsets_handle, py::handle safe, int64_t total, bool from_zero) {
+  const Tensor offsets(offsets_handle);
+  expect(total >= 0 && total < INT64_MAX, "a total that is not negative");
+  if (!offsets.count) return kNothingToSee;
+  Call call(offsets);
+  const GuardOffsets work = {{offsets.integers(), total, from_zero},
+                             Tensor(safe, offsets).block(offsets.dtype, offsets.count),
+                             call.sink(watch, offsets, 0, total + 1, from_zero)};
+  return call.launch(work, offsets.count * offsets.item_bytes);
+}
+
+}  // namespace
+
+void bind_guards(py::module_& module) {
+  module.def("guard_indices", guard_indices);
+  module.def("guard_values", guard_values);
+  module.def("guard_mass", guard_mass);
+  module.def("guard_offsets", guard_offsets);
+  module.attr("max_ignored") = kMaxIgnored;
+}
+
+}  // namespace safeops

@@ -1,0 +1,79 @@
+#include "bindings/tensor.h"
+
+namespace safeops {
+namespace {
+
+PyTypeObject* torch_tensor = nullptr;
+
+DType dtype_of(Element element) {
+  const auto is = [=](Element::Kind kind, int bits) { return element.kind == kind && element.bits == bits; };
+  if (is(Element::kSigned, 64)) return DType::kInt64;
+  if (is(Element::kSigned, 32)) return DType::kInt32;
+  if (is(Element::kBrain, 16)) return DType::kBFloat16;
+  if (is(Element::kReal, 32)) return DType::kFloat;
+  if (is(Element::kReal, 16)) return DType::kHalf;
+  if (is(Element::kReal, 64)) return DType::kDouble;
+  if (is(Element::kBool, 8) || is(Element::kUnsigned, 8)) return DType::kUInt8;
+  if (is(Element::kSigned, 16)) return DType::kInt16;
+  if (is(Element::kSigned, 8)) return DType::kInt8;
+  return DType::kOpaque;
+}
+
+}  // namespace
+
+void connect_tensors(py::handle tensor_type) {
+  const py::object capsule = py::getattr(tensor_type, "__dlpack_c_exchange_api__", py::none());
+  const Exchange* found = nullptr;
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api"))
+    found = capsule.cast<py::capsule>().get_pointer<Exchange>();
+  while (found && found->major != Exchange::kMajor) found = found->older;
+  if (!found || !found->view)
+    throw py::import_error("safeops needs torch 2.11 or later, for DLPack's C exchange API 1.x");
+  exchange = found;
+  torch_tensor = reinterpret_cast<PyTypeObject*>(tensor_type.ptr());
+}
+
+Tensor::Tensor(py::handle tensor) {
+  expect(torch_tensor && PyObject_TypeCheck(tensor.ptr(), torch_tensor), "a tensor");
+  if (exchange->view(tensor.ptr(), this)) throw py::error_already_set();
+  data = base + byte_offset;
+  dtype = dtype_of(element);
+  item_bytes = ceil_div(element.bits * element.lanes, 8);
+  count = 1;
+  for (int axis = 0; axis < rank; ++axis) count *= sizes[axis];
+  expect(base || !count, "a tensor with memory of its own");
+}
+
+Tensor::Tensor(py::handle tensor, const Tensor& first) : Tensor(tensor) {
+  const auto card = [](Device d) { return d.type == Device::kCpu || d.type == Device::kPinned ? -1 : d.index; };
+  expect(card(device) == card(first.device), "tensors on one device");
+}
+
+Strided Tensor::strided(bool without_repeats) const {
+  Strided view = {data, dtype, 0, 1, {}, {}};
+  for (int axis = 0; axis < rank && count; ++axis) {
+    if (sizes[axis] == 1 || (without_repeats && strides[axis] == 0)) continue;
+    view.count *= sizes[axis];
+    if (view.rank && view.strides[view.rank - 1] == sizes[axis] * strides[axis]) {
+      view.sizes[view.rank - 1] *= sizes[axis];
+    } else {
+      expect(view.rank < kMaxRank, "at most 8 strided axes");
+      view.sizes[view.rank++] = sizes[axis];
+    }
+    view.strides[view.rank - 1] = strides[axis];
+  }
+  if (!view.rank) view.rank = 1, view.count = view.sizes[0] = count ? 1 : 0, view.strides[0] = 1;
+  return view;
+}
+
+void* Tensor::block(DType wanted, int64_t wanted_count) const {
+  expect(dtype == wanted, "another dtype");
+  expect(count == wanted_count, "another size");
+  int64_t step = 1;
+  for (int axis = rank - 1; axis >= 0 && count; step *= sizes[axis--]) {
+    expect(sizes[axis] == 1 || strides[axis] == step, "a contiguous tensor");
+  }
+  return data;
+}
+
+}  // namespace safeops
