@@ -10,6 +10,19 @@ namespace {
 
 constexpr int kInFlight = 4;
 
+// One switch on the dtype serves all the loads, so that none of them waits for the one before.
+template <class Real>
+__device__ __forceinline__ void load_weights(const Routed& routed, int64_t pair, int left, Real (&weights)[kInFlight]) {
+#pragma unroll
+  for (int i = 0; i < kInFlight; ++i) weights[i] = 1;
+  if (!routed.weights) return;
+  with_float(routed.weight_dtype, [&](auto type) {
+    const auto* first = static_cast<const decltype(type)*>(routed.weights) + pair;
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) weights[i] = Real(widen(first[i < left ? i : 0]));
+  });
+}
+
 // A thread for each 128 bits of the output.
 template <class T, int N>
 __global__ void __launch_bounds__(kBlock) combine_rows_kernel(const __grid_constant__ CombineRows work) {
@@ -21,18 +34,19 @@ __global__ void __launch_bounds__(kBlock) combine_rows_kernel(const __grid_const
   Pack<Wide<T>, N> sum = {};
 #pragma unroll 1
   for (int64_t pair = at.whole * routed.top_k; pair < end; pair += kInFlight) {
+    const int left = int(lesser<int64_t>(end - pair, kInFlight));
     int32_t places[kInFlight];
+    Wide<T> weights[kInFlight];
     Pack<T, N> held[kInFlight] = {};
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) places[i] = pair + i < end ? routed.places[pair + i] : -1;
+    for (int i = 0; i < kInFlight; ++i) places[i] = i < left ? routed.places[pair + i] : -1;
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       if (routed.is_row(places[i])) held[i] = Pack<T, N>::load(routed.rows, places[i] * routed.width + column);
     }
+    load_weights(routed, pair, left, weights);
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (routed.is_row(places[i])) sum.add(held[i], routed.weight<Wide<T>>(pair + i));
-    }
+    for (int i = 0; i < kInFlight; ++i) sum.add(held[i], routed.is_row(places[i]) ? weights[i] : 0);
   }
   sum.template rounded<T>().store(work.out, at.whole * routed.width + column);
 }
@@ -50,19 +64,26 @@ __global__ void __launch_bounds__(kBlock) combine_gradient_kernel(const __grid_c
   Real dot = 0;
   if (routed.is_row(place)) {
     const Real weight = routed.weight<Real>(pair);
-#pragma unroll 2
-    for (int64_t column = Warp::lane() * N; column < routed.width; column += kWarp * N) {
-      const auto grad = Pack<T, N>::load(work.grad, grad_at + column);
-      const auto row = Pack<T, N>::load(routed.rows, place * routed.width + column);
-      Pack<T, N> scaled;
+    constexpr int kStep = kWarp * N, kSteps = kInFlight / 2;
+#pragma unroll 1
+    for (int64_t column = Warp::lane() * N; column < routed.width; column += kSteps * kStep) {
+      Pack<T, N> grads[kSteps] = {}, rows[kSteps] = {};
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        dot += widen(grad.at[i]) * widen(row.at[i]);
-        scaled.at[i] = narrow<T>(widen(grad.at[i]) * weight);
+      for (int step = 0; step < kSteps; ++step) {
+        if (column + step * kStep >= routed.width) continue;
+        grads[step] = Pack<T, N>::load(work.grad, grad_at + column + step * kStep);
+        rows[step] = Pack<T, N>::load(routed.rows, place * routed.width + column + step * kStep);
       }
-      scaled.store(work.grad_rows, place * routed.width + column);
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) dot += grads[step][i] * rows[step][i];
+        if (column + step * kStep >= routed.width) continue;
+        grads[step].template rounded<T>(weight).store(work.grad_rows, place * routed.width + column + step * kStep);
+      }
     }
   } else if (routed.is_row(~place)) {
+#pragma unroll 1
     for (int64_t column = Warp::lane() * N; column < routed.width; column += kWarp * N) {
       Pack<T, N>{}.store(work.grad_rows, ~place * routed.width + column);
     }

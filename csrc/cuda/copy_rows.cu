@@ -9,6 +9,7 @@ namespace safeops {
 namespace {
 
 constexpr int kInFlight = 4;
+constexpr int kLineBytes = 128;
 
 struct Tiling {
   int64_t vectors, tiles;  // Per row.
@@ -36,7 +37,7 @@ __global__ void __launch_bounds__(kBlock)
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (i * lanes < left) reinterpret_cast<Vector*>(row.to)[first + i * lanes] = held[i];
+      if (i * lanes < left) __stwb(reinterpret_cast<Vector*>(row.to) + first + i * lanes, held[i]);
     }
   }
   report_if(row.bad, work.rule, work.sink);
@@ -45,7 +46,10 @@ __global__ void __launch_bounds__(kBlock)
 template <int kBytes>
 void launch_copy(const CopyRows& work, Gpu gpu) {
   Tiling tiling = {work.row_bytes / kBytes, 0, 0};
-  while ((1 << tiling.lane_bits) < lesser<int64_t>(tiling.vectors, kWarp)) ++tiling.lane_bits;
+  // A narrow row gets fewer lanes with more loads each, as long as they still cover a cache line together.
+  const int64_t lanes =
+      greater(ceil_div(tiling.vectors, kInFlight), lesser<int64_t>(tiling.vectors, kLineBytes / kBytes));
+  while ((1 << tiling.lane_bits) < lesser<int64_t>(lanes, kWarp)) ++tiling.lane_bits;
   tiling.tiles = ceil_div(tiling.vectors, kInFlight << tiling.lane_bits);
   const int64_t threads = (work.rows * tiling.tiles) << tiling.lane_bits;
   launch(copy_rows_kernel<Bits<kBytes>>, ceil_div(threads, kBlock), kBlock, gpu, work, tiling);

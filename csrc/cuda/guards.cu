@@ -8,20 +8,26 @@ namespace {
 
 constexpr int kPerThread = 4;
 
-// Calls visit(i) for this thread's share of `count` entries, coalesced.
-template <class Visit>
-__device__ __forceinline__ void for_my_entries(int64_t count, Visit visit) {
+// Calls visit(i, load(i)) for this thread's share of `count` entries, coalesced. All the loads come first, because the
+// compiler will not move one past a store.
+template <class Load, class Visit>
+__device__ __forceinline__ void for_my_entries(int64_t count, Load load, Visit visit) {
   const int64_t first = int64_t(blockIdx.x) * kBlock * kPerThread + threadIdx.x;
+  decltype(load(first)) held[kPerThread] = {};
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
-    if (first + i * kBlock < count) visit(first + i * kBlock);
+    if (first + i * kBlock < count) held[i] = load(first + i * kBlock);
+  }
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i) {
+    if (first + i * kBlock < count) visit(first + i * kBlock, held[i]);
   }
 }
 
 __global__ void __launch_bounds__(kBlock) guard_indices_kernel(const __grid_constant__ GuardIndices work) {
   bool saw_bad = false;
-  for_my_entries(work.distinct.count, [&](int64_t i) {
-    const int64_t v = work.distinct.integer(i);
+  const auto load = [&](int64_t i) { return work.distinct.integer(i); };
+  for_my_entries(work.distinct.count, load, [&](int64_t i, int64_t v) {
     const bool bad = work.rule.bad(i, v);
     if (work.safe) store_integer(work.safe, work.safe_dtype, i, bad ? work.fill : v);
     saw_bad |= bad;
@@ -36,8 +42,8 @@ __global__ void __launch_bounds__(kBlock) guard_values_kernel(const __grid_const
   const Wide<T> low = Wide<T>(work.rule.low), high = Wide<T>(work.rule.high);
   const T fill = narrow<T>(Wide<T>(work.fill));
   bool saw_bad = false;
-  for_my_entries(values.count, [&](int64_t i) {
-    const T v = static_cast<const T*>(values.data)[values.offset(i)];
+  const auto load = [&](int64_t i) { return static_cast<const T*>(values.data)[values.offset(i)]; };
+  for_my_entries(values.count, load, [&](int64_t i, T v) {
     const bool bad = !(widen(v) >= low && widen(v) <= high);
     static_cast<T*>(work.safe)[i] = bad ? fill : v;
     saw_bad |= bad;

@@ -72,10 +72,18 @@ template <class T, int N>
 __global__ void __launch_bounds__(kBlock) sum_runs_kernel(const __grid_constant__ SumRows work) {
   const Quotient at = divide(thread_number(), work.width / N);
   if (at.whole >= work.count) return;
-  const Range rows = {at.whole, work.run_end(at.whole)};
+  const int64_t p = at.whole, first = at.rest * N;
+  // Most keys occur once. These four loads fly together, and then such a row is one load and one store away.
+  const int64_t source = work.order[p], key = work.key(p);
+  const int64_t before = work.key(greater<int64_t>(p - 1, 0)), after = work.key(lesser(p + 1, work.count - 1));
+  // Testing `source` only keeps the compiler from delaying its load.
+  if (work.wanted(key) & (before != key) & (after != key) & (source >= 0)) {
+    return Pack<T, N>::load(work.rows, source * work.width + first).store(work.sums, key * work.width + first);
+  }
+  const Range rows = {p, work.run_end(p)};
   if (rows.empty()) return;
 
-  Column<T, N> column = {work, at.rest * N};
+  Column<T, N> column = {work, first};
   const Range shorts = rows.spans();
   column.add_rows(rows.begin, shorts.empty() ? rows.end : shorts.begin * kFan);
   if (!shorts.empty()) {
@@ -92,7 +100,7 @@ __global__ void __launch_bounds__(kBlock) sum_runs_kernel(const __grid_constant_
     column.add_rows(shorts.end * kFan, rows.end);
   }
   const Wide<T> scale = work.mean ? 1 / Wide<T>(rows.end - rows.begin) : 1;
-  column.sum.template rounded<T>(scale).store(work.sums, work.key(rows.begin) * work.width + column.column);
+  column.sum.template rounded<T>(scale).store(work.sums, key * work.width + first);
 }
 
 }  // namespace

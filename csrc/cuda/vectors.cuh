@@ -20,12 +20,36 @@ int widest_access(Each... each) {
   return int(all & (~all + 1));
 }
 
+// One instruction on a GPU.
+template <class T>
+__device__ __forceinline__ uint32_t narrow_pair(float first, float second) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<T, Half>) {
+    return bit_cast<uint32_t>(__floats2half2_rn(first, second));
+  } else {
+    return bit_cast<uint32_t>(__floats2bfloat162_rn(first, second));
+  }
+#else
+  return narrow<T>(first).bits | uint32_t(narrow<T>(second).bits) << 16;
+#endif
+}
+
 // N consecutive elements, moved in as few accesses as possible.
 template <class T, int N>
 struct Pack {
   static constexpr int kAccess = sizeof(T) * N < 16 ? sizeof(T) * N : 16;
   static constexpr int kAccesses = sizeof(T) * N / kAccess;
-  T at[N];
+  // Left to itself, the compiler gives each 16-bit element a register and spends more on unpacking than on adding.
+  static constexpr bool kPaired = sizeof(T) == 2 && N > 1;
+  std::conditional_t<kPaired, uint32_t, T> at[kPaired ? N / 2 : N];
+
+  __device__ __forceinline__ Wide<T> operator[](int i) const {
+    if constexpr (kPaired) {
+      return widen(T{uint16_t(i % 2 ? at[i / 2] >> 16 : at[i / 2])});
+    } else {
+      return widen(at[i]);
+    }
+  }
 
   static __device__ __forceinline__ Pack load(const void* base, int64_t element) {
     const auto* from = reinterpret_cast<const Bits<kAccess>*>(static_cast<const T*>(base) + element);
@@ -43,21 +67,28 @@ struct Pack {
       Bits<kAccess> at[kAccesses];
     };
     const Raw raw = bit_cast<Raw>(*this);
+    // nvcc splits a plain assignment into 32-bit stores.
 #pragma unroll
-    for (int i = 0; i < kAccesses; ++i) to[i] = raw.at[i];
+    for (int i = 0; i < kAccesses; ++i) __stwb(to + i, raw.at[i]);
   }
 
   template <class From>
   __device__ __forceinline__ void add(const Pack<From, N>& other, T scale = 1) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) at[i] += scale * widen(other.at[i]);
+    for (int i = 0; i < N; ++i) at[i] += scale * other[i];
   }
 
   template <class To>
-  __device__ __forceinline__ Pack<To, N> rounded(T scale = 1) const {
+  __device__ __forceinline__ Pack<To, N> rounded(Wide<T> scale = 1) const {
     Pack<To, N> out;
 #pragma unroll
-    for (int i = 0; i < N; ++i) out.at[i] = narrow<To>(at[i] * scale);
+    for (int i = 0; i < N; ++i) {
+      if constexpr (!Pack<To, N>::kPaired) {
+        out.at[i] = narrow<To>((*this)[i] * scale);
+      } else if (i % 2) {
+        out.at[i / 2] = narrow_pair<To>((*this)[i - 1] * scale, (*this)[i] * scale);
+      }
+    }
     return out;
   }
 };

@@ -32,8 +32,9 @@ __device__ __forceinline__ void report_if(bool saw_bad, const Rule& rule, const 
       Warp::lane() == 0 && *static_cast<volatile uint32_t*>(sink.claim) == 0 && atomicCAS(sink.claim, 0u, 1u) == 0;
   if (!Warp::vote(won)) return;
   describe<Warp>(rule, sink.origin, sink.mailbox->record);
-  __threadfence_system();
+  // In this order: the fence must come after every lane's stores, and in the thread that raises the flag.
   __syncwarp();
+  __threadfence_system();
   if (won) *static_cast<volatile uint32_t*>(&sink.mailbox->full) = 1;
 }
 
