@@ -1,0 +1,232 @@
+// The way of a fault from a kernel to its owner, with launches that complete only when they are waited for.
+#include <sanitizer/asan_interface.h>
+
+#include <numeric>
+
+#include "cuda/runtime.h"
+#include "harness.h"
+
+using namespace safeops;
+using emulator::counts;
+
+namespace {
+
+constexpr int64_t kTable = 100;
+Trial memory;
+
+// Queues a lookup in a table of kTable rows, as the bindings do.
+CopyRows look_up(Ledger* owner, Place place, const Integers& ids, int32_t site = 0, int64_t batch = 1) {
+  const int64_t count = ids.size();
+  const Strided index = {memory.input(ids, DType::kInt64), DType::kInt64, 1, count, {count}, {1}};
+  CopyRows work = {{index, 0, kTable, {}, 0, false},
+                   memory.scratch(count * 16),
+                   memory.scratch(kTable * 16),
+                   false,
+                   1,
+                   0,
+                   count,
+                   16,
+                   {count},
+                   {16},
+                   {16},
+                   {}};
+  work.sink.origin.site = site, work.sink.origin.rank = 2, work.sink.origin.shape[0] = batch;
+  if (owner) owner->attach(work.sink, place);
+  const gpu::OnDevice current(place.device);
+  run(work, Gpu{place.stream});
+  return work;
+}
+
+Place new_place(int device = 0) { return {device, emulator::new_stream(device)}; }
+cudaStream_t stream_of(Place place) { return static_cast<cudaStream_t>(place.stream); }
+
+// The site of the fault that a gate finds, or -1.
+int32_t faulty_site(Ledger& owner) {
+  const auto record = gate(owner);
+  return record ? record->origin.site : -1;
+}
+
+int32_t faulty_site_of_replay(const emulator::Graph& graph, Place place) {
+  const gpu::OnDevice current(place.device);
+  emulator::replay(graph, stream_of(place));
+  Ledger::captured().follow(place);
+  const Ledger::Pending pending = Ledger::captured().pending();
+  pending.wait(), Ledger::captured().waited(pending);
+  const auto record = Ledger::captured().take();
+  return record ? record->origin.site : -1;
+}
+
+}  // namespace
+
+CASE(valid_input_neither_waits_nor_touches_the_error_buffer) {
+  Ledger owner;
+  const Sink sink = look_up(&owner, {0}, {1}).sink;
+  const emulator::Counts before = counts;
+  ASAN_POISON_MEMORY_REGION(sink.mailbox, sizeof(Mailbox));
+  for (int i = 0; i < 10; ++i) look_up(&owner, {0}, draw_many(700, 0, kTable));
+  CHECK(counts.launches == before.launches + 10 && counts.syncs == 0 && counts.memsets == 0);
+  CHECK(counts.private_syncs == before.private_syncs && counts.allocations == before.allocations);
+  emulator::drain(nullptr);
+  ASAN_UNPOISON_MEMORY_REGION(sink.mailbox, sizeof(Mailbox));
+  CHECK(counts.atomics == 0 && !gate(owner));
+}
+
+CASE(a_gate_waits_once_for_each_stream_that_its_owner_used) {
+  Ledger owner, other;
+  const Place first = new_place(), second = new_place();
+  look_up(&other, new_place(), {kTable});
+  for (const Place place : {first, second, first}) look_up(&owner, place, {1});
+  look_up(&owner, second, {kTable}, 5);
+  CHECK(!Ledger::any_flagged());
+  CHECK(faulty_site(owner) == 5 && counts.syncs == 2);
+  CHECK(faulty_site(owner) == -1 && counts.syncs == 2 && !Ledger::any_flagged());
+}
+
+CASE(the_first_fault_wins_and_the_slot_then_serves_again) {
+  Ledger owner;
+  for (int32_t round = 0; round < 3; ++round) {
+    look_up(&owner, {0}, {1, 2}, 9);
+    look_up(&owner, {0}, {1, kTable + round}, round);
+    look_up(&owner, {0}, {-1, -1, -1}, 8);
+    const auto record = gate(owner);
+    CHECK(record && record->origin.site == round);
+    check_record(record.get(), {1, kTable + round}, kTable);
+    CHECK(!gate(owner));
+  }
+}
+
+CASE(the_lowest_position_is_reported_whichever_warp_wins) {
+  Integers ids = draw_many(4000, 0, kTable);
+  for (const int at : {3999, 2500, 1201, 1200, 777}) ids[at] = kTable + at;
+  Ledger owner;
+  for (int seed = 0; seed < 20; ++seed) {
+    emulator::seed(seed);
+    look_up(&owner, {0}, ids, 0, 10);
+    const auto record = gate(owner);
+    check_record(record.get(), ids, kTable);
+    CHECK(Integers(record->rows, record->rows + record->row_count) == Integers({1, 3, 6, 9}));
+  }
+}
+
+CASE(all_indices_bad_means_one_writer_and_few_atomics) {
+  Ledger owner;
+  int fences = 0;
+  emulator::on_system_fence = [&] { ++fences; };
+  look_up(&owner, {0}, {-1});
+  CHECK(gate(owner) != nullptr);
+  const int fences_of_one_writer = fences;
+
+  const int64_t batch = kBadRows + 50;
+  const Integers ids = draw_many(2 * batch, kTable, 2 * kTable);
+  Integers rows(kBadRows);
+  std::iota(rows.begin(), rows.end(), 0);
+  for (int seed = 0; seed < 5; ++seed) {
+    emulator::seed(seed), fences = 0, counts.atomics = 0;
+    look_up(&owner, {0}, ids, 0, batch);
+    const auto record = gate(owner);
+    // Only the warps of the one block that runs at a time can race for the claim.
+    CHECK(fences == fences_of_one_writer && counts.atomics <= 8);
+    check_record(record.get(), ids, kTable);
+    CHECK(record->row_count == batch && Integers(record->rows, record->rows + kBadRows) == rows);
+  }
+}
+
+CASE(the_flag_rises_only_after_a_fence_behind_the_whole_record) {
+  Ledger owner;
+  for (int seed = 0; seed < 10; ++seed) {
+    emulator::seed(seed);
+    const Mailbox* mailbox = look_up(&owner, {0}, draw_many(200, 0, 2 * kTable)).sink.mailbox;
+    std::string fenced;
+    const auto image = [&] { return std::string(reinterpret_cast<const char*>(&mailbox->record), sizeof(Record)); };
+    emulator::on_system_fence = [&] {
+      if (emulator::lane() == 0 && !mailbox->full) fenced = image();
+    };
+    emulator::drain(nullptr);
+    CHECK(mailbox->full && fenced == image());
+    CHECK(gate(owner) != nullptr);
+  }
+}
+
+CASE(owners_on_one_stream_get_only_their_own_faults) {
+  // More owners than one allocation has slots.
+  std::vector<Ledger> owners(70);
+  for (int32_t i = 0; i < 70; ++i) look_up(&owners[i], {0}, {i % 3 ? 1 : kTable}, i);
+  for (int32_t i = 69; i >= 0; --i) CHECK(faulty_site(owners[i]) == (i % 3 ? -1 : i));
+}
+
+CASE(an_abandoned_owners_late_fault_reaches_nobody_else) {
+  const Place slow = new_place();
+  {
+    Ledger gone;
+    look_up(&gone, slow, {kTable});
+    gone.release();
+  }
+  Ledger next;
+  look_up(&next, {0}, {1});
+  emulator::drain(stream_of(slow));
+  CHECK(!gate(next));
+}
+
+CASE(a_quiet_launch_stays_safe_and_records_nothing) {
+  const CopyRows work = look_up(nullptr, {0}, {kTable, INT64_MIN});
+  emulator::drain(nullptr);
+  CHECK(std::string(work.to, 32) == std::string(32, 0) && counts.atomics == 0 && counts.allocations == 0);
+}
+
+CASE(the_earliest_fault_wins_across_devices_and_the_current_one_is_kept) {
+  Ledger owner;
+  for (const Place second : {Place{1}, new_place(1)}) {
+    look_up(&owner, {0}, {1}, 1);
+    look_up(&owner, second, {kTable}, 2);
+    look_up(&owner, {0}, {kTable}, 3);
+    const auto record = gate(owner);
+    CHECK(record && record->origin.site == 2 && record->origin.device == 1 && !gate(owner));
+    int current = -1;
+    cudaGetDevice(&current);
+    CHECK(current == 0);
+  }
+}
+
+CASE(a_captured_launch_reports_on_each_faulty_replay) {
+  Ledger owner;
+  const Place place = new_place();
+  look_up(&owner, place, {1});
+  const emulator::Counts before = counts;
+  emulator::begin_capture(stream_of(place));
+  const CopyRows work = look_up(&owner, place, {1, 2, 3}, 7);
+  CHECK(!gate(owner));
+  const emulator::Graph graph = emulator::end_capture(stream_of(place));
+  CHECK(counts.allocations == before.allocations && counts.syncs == 0 && counts.private_syncs == before.private_syncs);
+
+  for (const int64_t id : {int64_t{2}, kTable, int64_t{2}, int64_t{-1}}) {
+    store_integer(const_cast<void*>(work.rule.index.data), DType::kInt64, 1, id);
+    CHECK(faulty_site_of_replay(graph, place) == (id == 2 ? -1 : 7));
+    CHECK(!gate(owner));
+  }
+}
+
+CASE(a_first_launch_inside_a_capture_does_not_break_it) {
+  Ledger owner;
+  const Place place = new_place(1);
+  emulator::begin_capture(stream_of(place));
+  look_up(&owner, place, {kTable}, 7);
+  CHECK(faulty_site_of_replay(emulator::end_capture(stream_of(place)), place) == 7);
+}
+
+CASE(a_gate_does_not_break_a_capture_on_another_stream) {
+  Ledger owner;
+  const Place captured = new_place();
+  look_up(&owner, new_place(), {kTable}, 4);
+  emulator::begin_capture(stream_of(captured));
+  CHECK(faulty_site(owner) == 4);
+  CHECK(emulator::end_capture(stream_of(captured)).empty());
+}
+
+CASE(a_refused_launch_is_an_exception_that_names_the_cuda_error) {
+  try {
+    look_up(nullptr, {0, emulator::new_stream(1)}, {1});
+    CHECK(false);
+  } catch (const std::runtime_error& error) {
+    CHECK(std::string(error.what()) == "safeops: CUDA error: invalid resource handle");
+  }
+}
