@@ -6,7 +6,7 @@ from typing import Literal
 
 # Triton names the resource after the colon; Inductor's launcher puts the kernel's name there.
 _FAILURE = re.compile(
-    r"out\s+of\s+resource(?::\s*(?P<subject>shared\s+memory|tensor\s+memory|\w+))?"
+    r"out\s+of\s+resource(?::\s*(?P<subject>(?:shared|tensor)\s+memory|\w{1,300}))?"
     r".{0,200}?Required:\s*(?P<required>\d{1,12}).{0,200}?Hardware\s+limit:\s*(?P<limit>\d{1,12})",
     re.DOTALL,
 )
@@ -50,8 +50,8 @@ class Shortage:
         ]
 
 
-def find_shortage(text: str, *, flex_attention: bool = False) -> Shortage | None:
-    """The last such failure in `text`. `flex_attention` says that the traceback around it went through that."""
+def find_shortage(text: str) -> Shortage | None:
+    """The last such failure in `text`, which may include the traceback."""
     for found in reversed(list(_FAILURE.finditer(text))):
         subject = " ".join((found["subject"] or "").split())
         if subject in _OTHER_RESOURCES:
@@ -59,12 +59,12 @@ def find_shortage(text: str, *, flex_attention: bool = False) -> Shortage | None
         origin: Origin
         if subject.startswith(("triton_poi", "triton_red", "triton_per", "triton_mm", "triton_bmm", "triton_conv")):
             origin = "inductor"
-        elif flex_attention or re.search("flex_(attention|decoding)", text):
+        elif "_flex_" in subject or re.search(r"\bflex_attention\b", text):
             origin = "flex_attention"
         elif subject.startswith("triton_tem") or "No valid triton configs" in text:
             origin = "template"
         else:
-            origin = "inductor" if re.search("InductorError|backend='inductor'", text) else "triton"
+            origin = "inductor" if re.search("torch._inductor|InductorError|backend='inductor'", text) else "triton"
         return Shortage(int(found["required"]), int(found["limit"]), origin)
     return None
 
