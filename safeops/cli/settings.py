@@ -1,5 +1,6 @@
 """The settings that `safeops run` takes as options and a protected process reads from its environment."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -22,6 +23,12 @@ class Setting(NamedTuple):
     def option(self) -> str:
         return "--" + self.name.replace("_", "-")
 
+    def read(self, text: str, source: str) -> Any:
+        try:
+            return self.parse(text)
+        except ValueError as error:
+            raise ValueError(f"{source}{printable(text)}: {error}") from None
+
 
 def _choice(name: str, choices: tuple[str, ...], help: str) -> Setting:
     def parse(text: str) -> str:
@@ -38,11 +45,15 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _path(text: str) -> str:
+    return os.path.abspath(os.path.expanduser(text))
+
+
 SETTINGS = (
     _choice("on_fault", ("raise", "skip"), "raise an exception (the default), or warn and drop that training step"),
     _choice("timing", ("auto", "immediate", "deferred"), "immediate raises from the bad call, at a wait per call"),
     Setting("max_skips", "N", _count, "with skip, how many steps may be dropped before the run stops"),
-    Setting("log", "FILE", str, "append one JSON line per fault to FILE; all ranks may share it"),
+    Setting("log", "FILE", _path, "append one JSON line per fault to FILE; all ranks may share it"),
     _choice("group", ("world",), "have all ranks agree on a fault; only if every rank takes every optimizer step"),
 )
 
@@ -58,11 +69,8 @@ def is_on(environment: Mapping[str, str]) -> bool:
 
 def read_settings(environment: Mapping[str, str]) -> dict[str, Any]:
     """Keyword arguments for `configure`. An empty variable counts as unset."""
-    values = {}
-    for setting in SETTINGS:
-        if text := environment.get(setting.variable):
-            try:
-                values[setting.name] = setting.parse(text)
-            except ValueError as error:
-                raise ValueError(f"{setting.variable}={printable(text)}: {error}") from None
-    return values
+    return {
+        setting.name: setting.read(text, f"{setting.variable}=")
+        for setting in SETTINGS
+        if (text := environment.get(setting.variable))
+    }

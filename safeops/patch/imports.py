@@ -46,6 +46,11 @@ def when_imported(module_name: str, callback: Callback) -> Callable[[], None]:
     return cancel
 
 
+def is_importing(module_name: str) -> bool:
+    """Whether the module's import has begun and not yet finished."""
+    return _is_running(getattr(sys.modules.get(module_name), "__spec__", None))
+
+
 def _take(module_name: str, token: object) -> Callback | None:
     """Remove one waiting callback; whoever gets it is the only one to call it."""
     with _lock:
