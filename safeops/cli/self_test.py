@@ -1,0 +1,132 @@
+"""The doctor's live test: each op beside stock, then a fault, then the op again."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import safeops
+
+_ROWS, _EXPERTS, _BAD = 64, 8, 1000
+
+Op = Callable[[Tensor, Tensor], Tensor]  # Takes a table of _ROWS rows, and _ROWS // 2 distinct row numbers.
+
+
+class _Case(NamedTuple):
+    ours: Op
+    stock: Op
+    can_fault: bool = True
+
+
+def _select(table: Tensor, ids: Tensor) -> Tensor:
+    return table.index_select(0, ids)
+
+
+def _unpad(table: Tensor, ids: Tensor) -> Tensor:
+    return safeops.unpad_input(table.unflatten(0, (4, -1)), _mask(ids).view(4, -1))[0]
+
+
+def _mask(ids: Tensor) -> Tensor:
+    return torch.isin(torch.arange(_ROWS, device=ids.device), ids)
+
+
+def _pairs(table: Tensor, ids: Tensor) -> Tensor:
+    cu_seqlens = torch.arange(0, 2 * _ROWS + 1, 2, dtype=torch.int32, device=ids.device)
+    return safeops.varlen_index_select(table.view(2 * _ROWS, -1), cu_seqlens, ids)[0].view(len(ids), -1)
+
+
+def _experts(ids: Tensor) -> Tensor:
+    return torch.where(ids < _ROWS, ids % _EXPERTS, ids).view(-1, 2)
+
+
+def _moe(table: Tensor, ids: Tensor) -> Tensor:
+    experts = _experts(ids)
+    rows, routing = safeops.moe_gather(table[: len(experts)], experts, _EXPERTS)
+    return torch.cat([rows, safeops.moe_combine(rows, routing, table[-len(experts) :, :2])])
+
+
+def _stock_moe(table: Tensor, ids: Tensor) -> Tensor:
+    experts = _experts(ids)
+    rows = table[experts.flatten().sort(stable=True).indices // 2]
+    return torch.cat([rows, table[: len(experts)] * table[-len(experts) :, :2].sum(1, keepdim=True)])
+
+
+def _offsets(ids: Tensor) -> Tensor:
+    return functional.pad(ids.sort().values, (1, 0))
+
+
+def _guarded(table: Tensor, ids: Tensor) -> Tensor:
+    return table.gather(0, ids[:, None]) + table[ids]
+
+
+_CASES = {
+    "embedding": _Case(lambda x, ids: safeops.embedding(ids, x), lambda x, ids: functional.embedding(ids, x)),
+    "index_select": _Case(lambda x, ids: safeops.index_select(x, 0, ids), _select),
+    "index_first_axis": _Case(lambda x, ids: safeops.index_first_axis(x, ids), _select),
+    "unpad_input": _Case(_unpad, lambda x, ids: x[_mask(ids)], can_fault=False),
+    "pad_input": _Case(
+        lambda x, ids: safeops.pad_input(x[: len(ids)], ids, 4, _ROWS // 4).flatten(0, 1),
+        lambda x, ids: torch.zeros_like(x).index_copy(0, ids, x[: len(ids)]),
+    ),
+    "varlen_index_select": _Case(_pairs, _select),
+    "moe_gather and moe_combine": _Case(_moe, _stock_moe),
+    "checked_index": _Case(lambda x, ids: x * safeops.checked_index(ids, _ROWS)[1], lambda x, ids: x * ids[1]),
+    "checked_offsets": _Case(
+        lambda x, ids: x * safeops.checked_offsets(_offsets(ids), _ROWS)[-1], lambda x, ids: x * ids.max()
+    ),
+}
+
+
+def self_test(device: str) -> Iterator[tuple[str, str | None]]:
+    """Each op's name, and what is wrong with it or None."""
+    for name, case in _CASES.items():
+        yield name, _problem(case, device)
+    with safeops.patch_torch():
+        # The patched ops are stock's own, so their reference is the same code on the CPU.
+        problem = _problem(_Case(_guarded, lambda x, ids: _guarded(x.cpu(), ids.cpu()).to(x.device)), device)
+    yield "patch_torch", problem
+
+
+def _problem(case: _Case, device: str) -> str | None:
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randperm(_ROWS, generator=generator)[: _ROWS // 2]
+    # Small whole numbers: every sum is exact, so the comparison can be too.
+    values = torch.randint(-2, 3, (_ROWS, 16), generator=generator)
+    try:
+        ids = ids.to(device)
+        with safeops.configure(on_fault="raise", timing="deferred"):
+            # A width that 128-bit accesses divide and one that they do not.
+            for table in (values.to(device, torch.float32), values[:, :6].to(device, torch.float16).contiguous()):
+                if not _agrees(case, table, ids):
+                    return f"differs from stock in {table.dtype}"
+                if case.can_fault and not _catches_fault(case, table, ids):
+                    return f"the bad index {_BAD} was not reported"
+                if not _agrees(case, table, ids):
+                    return "differs from stock after a fault"
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def _agrees(case: _Case, table: Tensor, ids: Tensor) -> bool:
+    results = []
+    for op in (case.ours, case.stock):
+        leaf = table.clone().requires_grad_()
+        with safeops.scope():
+            output = op(leaf, ids)
+            weights = torch.arange(output.numel(), device=ids.device).view(output.shape) % 3
+            results.append((output, *torch.autograd.grad(output, leaf, weights.to(output.dtype))))
+    return all(map(torch.equal, *results))
+
+
+def _catches_fault(case: _Case, table: Tensor, ids: Tensor) -> bool:
+    bad = ids.clone()
+    bad[3] = _BAD
+    try:
+        with torch.no_grad(), safeops.scope():
+            case.ours(table, bad)
+    except safeops.SafeOpsError as error:
+        return bool(error.value == _BAD)
+    return False
