@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from safeops.diagnosis.crashes.ranks import labelled_rank
 from safeops.diagnosis.sighting import Line
 
-_FRAME = re.compile(r'File \\?"([^"\n]{1,400}?)\\?", line (\d{1,9}), in ([\w<>.]+)')
+_FRAME_START = re.compile(r'File\s\\?"')
+_FRAME = re.compile(r'File\s\\?"([^"\n]{1,400}?)\\?",\sline\s(\d{1,9}),\sin\s([\w<>.]+)')
 # Labels of ranks and workers, times, and colour codes that lost their escape character.
 _LABELS = re.compile(
-    r"(?:\s|\\[rn]|\^?\[?\[[\d;]*m|\[[^\[\]\n]{1,80}\](?:<std\w+>)?:?|\([^()\n]*pid=[^()\n]*\)"
+    r"(?:\s|\\[rn]|\\u001b|\^?\[?\[[\d;]*m|\[[^\[\]\n]{1,80}\](?:<std\w+>)?:?|\([^()\n]*pid=[^()\n]*\)"
     r"|\d{4}-\d\d-\d\d[T ][\d:.,]+Z?|\d+:\s|(?:ERROR|E)\s[\d\s:-]*|[>|]\s)*"
 )
-_END_OF_SOURCE = re.compile(r"\n|\\n|\s[~^]{3}|\[rank\d|\(\w+ pid=|\S*(?:Error|Exception)(?::|$)")
+_END_OF_SOURCE = re.compile(r"\n|\\n|\s[~^]{3}|\[rank\d|\(\w+ pid=|[\w.]*(?:Error|Exception)(?::|$)")
 _SPELLINGS = {
     "index": r"[\w)\]]\[[^\]]*[A-Za-z_]",
     "index_put": r"index_put|\w\[.*\]\s*[-+*]?=[^=]",
@@ -24,12 +25,16 @@ _SPELLINGS = {
 
 def blamed_line(before: str, rank: int | None) -> Line | None:
     """The innermost frame of the traceback that ends where `before` does, among those of that rank."""
-    start = len(before)
-    while (start := before.rfind("File ", 0, start)) >= 0:
-        frame = _FRAME.match(before, start)
-        label = labelled_rank(before[max(start - 200, 0) : start].rpartition("\n")[2], adjacent=True)
-        if frame and label in (rank, None):
-            return Line(frame[1], int(frame[2]), frame[3], _source(before[frame.end() : frame.end() + 2000], label))
+    for start in reversed([found.start() for found in _FRAME_START.finditer(before)]):
+        prefix = before[max(start - 200, 0) : start].rpartition("\n")[2]
+        label = labelled_rank(prefix, adjacent=True)
+        if label in (rank, None):
+            if (frame := _FRAME.match(before, start)) is None:
+                return None  # Wrapped or torn; an outer frame would be the wrong line.
+            rest = before[frame.end() : frame.end() + 2000]
+            if label is None:
+                rest = rest.replace("\n" + prefix, "\n")
+            return Line(frame[1], int(frame[2]), frame[3], _source(rest, label))
     return None
 
 

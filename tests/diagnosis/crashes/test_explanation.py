@@ -54,6 +54,10 @@ def test_interleaved_ranks_keep_their_own_lines(newline):
     assert result.details["traceback"]["line"] == "/home/kim/layers.py:12 in forward:  scores = scores.softmax(-1)"
 
 
+def test_a_prefix_of_any_form_stays_out_of_the_blamed_line():
+    assert explained(prefixed("gpu-node-4: ", traceback())).details == explained(traceback()).details
+
+
 def test_a_line_that_cannot_run_the_kernel_is_called_innocent():
     assert "probably innocent" in str(explained(assertion() + traceback()))
 

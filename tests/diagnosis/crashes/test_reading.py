@@ -23,6 +23,7 @@ SAME_TEXT = {
     "colours": LOG.replace("Assert", "\x1b[1;31mAssert\x1b[0m").replace("rank2", "\x1b[36mrank2\x1b[K").encode(),
     "stray bytes": b"\xff\x00\x80" + LOG.encode().replace(b"src", b"s\xfe\x00rc"),
     "times": prefixed("2026-03-01T10:00:00.123Z ", LOG).encode(),
+    "no separator": LOG.replace("\n", "").encode(),
     "ray": prefixed("\x1b[36m(Learner pid=77)\x1b[0m ", LOG).encode(),
     "gzip": gzip.compress(LOG.encode()),
     "gzip in two parts": gzip.compress(LOG[:99].encode()) + gzip.compress(LOG[99:].encode()),
