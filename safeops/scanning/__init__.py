@@ -1,0 +1,1 @@
+"""Finds the rows of a dataset that would fault, without running the model. Private, but for `safeops.scan`."""

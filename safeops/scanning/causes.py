@@ -1,0 +1,37 @@
+"""Asks the diagnosis rules about a failed check, as if a kernel had met the row."""
+
+from dataclasses import replace
+from typing import Any
+
+from safeops.diagnosis.builders import config_facts, tokenizer_facts
+from safeops.diagnosis.facts import Facts, ModelFacts, ModuleFacts, Role
+from safeops.diagnosis.rules import Diagnosis, diagnose
+from safeops.scanning.checks import Hit, Subject
+from safeops.scanning.limits import Limits
+
+_ROLES: dict[Subject, Role] = {
+    "token": "tokens",
+    "start": "tokens",
+    "label": "tokens",
+    "type": "token_types",
+    "position": "positions",
+    "length": "positions",
+}
+
+
+def diagnosis_of(hit: Hit, limits: Limits, tokenizer: Any) -> Diagnosis:
+    check, sighting = hit.check, hit.sighting
+    tables = [stack.positions for stack in (limits.inputs, limits.decoder) if stack and stack.positions]
+    first = next((positions.first for positions in tables if positions.table == check.table), 0)
+    if check.subject == "length":
+        sighting = replace(sighting, greatest=first + hit.length - 1)  # Speak of the row that the report points at.
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
+    facts = Facts(
+        sighting,
+        role=_ROLES.get(check.subject),
+        module=ModuleFacts(check.table.module or "", first_position=first),
+        model=ModelFacts(adapter=limits.adapter, token_rows=limits.inputs.tokens.size if limits.inputs else None),
+        config=config_facts(limits.config),
+        tokenizers=(tokenizer_facts(tokenizer),) if hasattr(tokenizer, "vocab_size") else (),
+    )
+    return diagnose(facts)

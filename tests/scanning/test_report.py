@@ -1,0 +1,81 @@
+import json
+import pickle
+
+import pytest
+from datasets import Dataset
+
+import safeops
+from support.scan_models import POSITIONS, VOCABULARY, scanned_rows, shared_model, tiny_config, word_tokenizer
+
+
+@pytest.fixture
+def model():
+    return shared_model("GPT2LMHeadModel")
+
+
+def test_rows_are_grouped_by_cause(model, capsys):
+    cells = [[5, -1], [5], [5] * 20, [-100, 5], [-1], [VOCABULARY] * 13]
+    report = safeops.scan([{"input_ids": cell} for cell in cells], model)
+    assert report.rows == [0, 2, 3, 4, 5]
+    assert {found.kind: found.rows for found in report.findings} == {
+        "negative-padding": [0, 4],
+        "sequence-too-long": [2, 5],
+        "labels-as-input": [3],
+        "likely-added-token": [5],
+    }
+    for text in ("5 of 6 rows would fault", "rows    0, 4", "input_ids[1] of row 0", "has 20 tokens", "n_positions"):
+        assert text in str(report)
+    printed = capsys.readouterr()
+    assert (printed.out, "6/6" in printed.err) == ("", True)
+
+
+def test_report_is_plain_data_and_prints_briefly(model):
+    report = safeops.scan([{"input_ids": [99]}] * 5000, model)
+    assert json.loads(json.dumps(report.to_dict()))["rows"] == [*range(5000)]
+    assert pickle.loads(pickle.dumps(report)) == report
+    assert "10, 11 and 4,988 more" in str(report)
+
+
+def test_clean_report(model):
+    assert str(safeops.scan([{"input_ids": [5]}], model)) == "safeops scan: none of 1 row would fault"
+
+
+def test_tokenizer_names_the_added_token_and_warns_of_padding(model):
+    tokenizer = word_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    report = safeops.scan([{"input_ids": [5, VOCABULARY]}], model, tokenizer=tokenizer)
+    assert "'[PAD]' was added without a resize" in report.findings[0].cause
+    assert "resize_token_embeddings" in report.findings[0].fix
+    assert "padded rows will fault" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    "column", ["input_ids_chosen", "chosen_input_ids", "chosen_ids", "prompt_ids", "input_ids_j", "rejected_ids"]
+)
+def test_preference_columns_are_token_ids(column, model):
+    data = Dataset.from_dict({column: [[5], [99], [5] * 20], "doc_ids": [[99]] * 3, "chosen": ["text"] * 3})
+    assert scanned_rows(data, model) == [1, 2]
+
+
+def test_prompt_and_answer_share_the_positions(model):
+    rows = [{"prompt_ids": [5] * 8, "chosen_ids": [5] * length} for length in (POSITIONS - 8, POSITIONS - 7)]
+    assert scanned_rows(rows, model) == [1]
+    assert scanned_rows([row | {"chosen_labels": row["chosen_ids"]} for row in rows], model) == []
+
+
+@pytest.mark.parametrize("column", ["label", "labels", "label_ids"])
+def test_config_without_a_task_says_which_classes_it_assumed(column):
+    report = safeops.scan([{"input_ids": [5], column: label} for label in (0, 4, 1)], tiny_config("BertModel"))
+    assert report.rows == [1]
+    assert "num_labels=5" in report.findings[0].fix
+    assert "checked against 2 classes" in report.notes[0]
+
+
+def test_labels_that_no_loss_reads_are_noted():
+    report = safeops.scan([{"input_ids": [5], "labels": [99]}], shared_model("BertModel"))
+    assert report.rows == []
+    assert "'labels' was not checked" in report.notes[0]
+
+
+def test_column_names_cannot_act_on_the_terminal(model):
+    assert "\x1b" not in str(safeops.scan([{"input_ids_\x1b[2J": [99]}], model))
