@@ -11,8 +11,8 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import chain, compress, starmap, tee
+from collections.abc import Iterable
+from itertools import chain, compress, starmap
 from typing import Any
 
 _YOUNG = ((0,), (1,))
@@ -66,11 +66,10 @@ def _other_references(base: type, instances: dict[int, Any]) -> dict[int, int]:
 
 
 def _search(class_ids: dict[int, int], generations: tuple[tuple[int, ...], ...]) -> dict[int, Any]:
-    return {id(found): found for found in list(_matching(class_ids, generations))}
-
-
-def _matching(class_ids: dict[int, int], generations: tuple[tuple[int, ...], ...]) -> Iterator[Any]:
-    # Built from C iterators only, so that no other thread runs while the list of all objects exists: a second
-    # reference to a tuple that it is still building would fail it with a SystemError.
-    objects, same = tee(chain.from_iterable(starmap(gc.get_objects, generations)))
-    return compress(objects, map(class_ids.__contains__, map(id, map(type, same))))
+    # The three steps run inside one C call, so that no other thread runs while every object is held: a second
+    # reference to a tuple that a thread is still building would fail it with a SystemError.
+    heap: list[Any] = []
+    fill = filter(None, map(heap.extend, starmap(gc.get_objects, generations)))
+    pick = compress(heap, map(class_ids.__contains__, map(id, map(type, heap))))
+    release = iter(heap.clear, None)
+    return {id(found): found for found in list(chain(fill, pick, release))}
