@@ -1,0 +1,1 @@
+"""The way from a launch to its record, and from the record to an exception."""

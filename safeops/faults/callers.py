@@ -1,0 +1,88 @@
+"""Python's side of the native stack walk: whose code a frame runs, and the numbers that stand for code and modules."""
+
+import enum
+import itertools
+import linecache
+import os
+import sysconfig
+import weakref
+from collections.abc import Iterable
+from pathlib import PurePath
+from types import CodeType
+
+import torch
+
+from safeops import _native
+from safeops.diagnosis.sighting import Line
+
+
+class Author(enum.IntEnum):
+    """The call site is the innermost line by the highest author on the stack."""
+
+    FRAMEWORK = 0
+    MODEL_LIBRARY = 1
+    OTHER_LIBRARY = 2
+    USER = 3
+
+
+OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FRAMEWORK_FOLDERS = (OWN_FOLDER, os.path.dirname(torch.__file__) + os.sep)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_MODEL_LIBRARIES = {"transformers", "peft", "accelerate", "deepspeed", "trl", "liger_kernel"}
+_GENERATED = ("<frozen ", "<eval_with_key>", "<torch_dynamo")
+
+
+def author_of(file: str) -> Author:
+    if file.startswith(_FRAMEWORK_FOLDERS + _GENERATED) or "/torchinductor_" in file:
+        return Author.FRAMEWORK
+    parts = PurePath(file).parts
+    for folder, package in itertools.pairwise(parts):
+        if folder in ("site-packages", "dist-packages"):
+            return Author.MODEL_LIBRARY if package in _MODEL_LIBRARIES else Author.OTHER_LIBRARY
+        if (folder, package) in (("src", "transformers"), ("modules", "transformers_modules")):
+            return Author.MODEL_LIBRARY
+    return Author.FRAMEWORK if file.startswith(_STANDARD_LIBRARY) else Author.USER
+
+
+_function_numbers, _module_numbers = itertools.count(1), itertools.count()
+_code: dict[int, CodeType] = {}
+_serials: dict[int, int] = {}
+_modules: dict[int, weakref.ref[torch.nn.Module]] = {}
+
+
+def _classify(code: CodeType) -> tuple[int, int]:
+    number = next(_function_numbers)
+    _code[number] = code
+    return number, author_of(code.co_filename)
+
+
+def _enrol(module: torch.nn.Module) -> int:
+    address, serial, serials, modules = id(module), next(_module_numbers) % (2**31 - 1) + 1, _serials, _modules
+
+    def forget(_: object) -> None:
+        serials.pop(address, None)
+        modules.pop(serial, None)
+
+    modules[serial] = weakref.ref(module, forget)
+    serials[address] = serial
+    return serial
+
+
+def line_at(function: int, instruction: int) -> Line | None:
+    code = _code.get(function)
+    if code is None:
+        return None
+    lines = (line for start, end, line in code.co_lines() if start <= instruction < end and line)
+    number = next(lines, code.co_firstlineno)
+    source = linecache.getline(code.co_filename, number).strip()
+    return Line(code.co_filename, number, getattr(code, "co_qualname", code.co_name), source)
+
+
+def modules_numbered(serials: Iterable[int]) -> list[torch.nn.Module]:
+    """Those that are still alive."""
+    references = filter(None, map(_modules.get, serials))
+    return [module for reference in references if (module := reference()) is not None]
+
+
+_native.connect_torch(torch.Tensor)
+_native.connect_frames(_classify, torch.nn.Module, _serials, _enrol)

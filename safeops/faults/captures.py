@@ -1,0 +1,35 @@
+"""Launches captured in a CUDA graph share one ledger. Their faults go to the thread that last replayed a graph."""
+
+import torch
+
+from safeops._native import Ledger
+from safeops.faults.owners import Strand, current
+
+_captured = Ledger.captured()
+_replayer: Strand | None = None
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def note_replay() -> None:
+    global _replayer
+    if _captured.devices():
+        _replayer = current().strand
+        _follow_current_streams()
+
+
+def captured_ledgers(strand: Strand | None) -> tuple[Ledger, ...]:
+    """The ledger, if this strand's gates have to look at it. None stands for every strand."""
+    if not _captured.devices() or not (
+        strand is None or _replayer is None or _replayer is strand or _replayer.finished
+    ):
+        return ()
+    _follow_current_streams()  # A replay that nobody noted most likely ran there.
+    return (_captured,)
+
+
+def _follow_current_streams() -> None:
+    for device in _captured.devices():
+        _captured.follow(device)

@@ -1,0 +1,53 @@
+"""The exceptions that safeops raises."""
+
+from typing import Any
+
+
+class SafeOpsError(RuntimeError):
+    """A fault that a kernel recorded. Attributes that are not known are None."""
+
+    __module__ = "safeops"
+
+    op: str | None = None
+    value: int | float | None = None
+    position: tuple[int, ...] | None = None
+    low: int | float | None = None
+    high: int | float | None = None
+    count: int | None = None
+    rows: list[int] | None = None
+    shape: tuple[int, ...] | None = None
+    device: str | None = None
+    module: str | None = None
+    call_site: str | None = None
+    step: int | None = None
+    rank: int | None = None
+    cause: str | None = None
+    fix: str | None = None
+    dataset_rows: list[int] | None = None
+    context: str | None = None
+
+    def __init__(self, *message: object, **attributes: Any) -> None:
+        super().__init__(*message)
+        if unknown := attributes.keys() - _ATTRIBUTES:
+            raise TypeError(f"{type(self).__name__} has no attribute {min(unknown)!r}")
+        self.__dict__.update(attributes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The class name as "error", the whole text as "message", and every attribute."""
+        attributes = {name: getattr(self, name) for name in _ATTRIBUTES}
+        return {"error": type(self).__name__, "message": str(self), **attributes}
+
+
+_ATTRIBUTES = tuple(SafeOpsError.__annotations__)
+
+
+class IndexOutOfRangeError(SafeOpsError, IndexError):
+    """An index, id, label or offset is outside what it points into. Valid: low <= value < high."""
+
+    __module__ = "safeops"
+
+
+class InvalidValueError(SafeOpsError, ValueError):
+    """A probability, rate, count or condition has a value that the op cannot take."""
+
+    __module__ = "safeops"

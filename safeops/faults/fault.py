@@ -1,0 +1,155 @@
+"""A fault that has been read and diagnosed, and the exception and message made from it."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+
+from safeops.diagnosis.sighting import Line, Sighting
+from safeops.diagnosis.text import printable
+from safeops.faults.callers import modules_numbered
+from safeops.faults.errors import IndexOutOfRangeError, InvalidValueError, SafeOpsError
+from safeops.faults.records import Record, sighting_of
+from safeops.faults.sites import site_numbered
+
+_SHOWN_ROWS = 10
+
+
+class Progress(Protocol):
+    """What a training loop knows about where it is."""
+
+    def step(self) -> int | None: ...
+
+    def dataset_rows(self, sighting: Sighting) -> list[int] | None: ...
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Plain data: it can be kept without a traceback's tensors, and sent to other ranks."""
+
+    sighting: Sighting
+    headline: str
+    noun: str
+    cause: str
+    fix: str
+    module: str | None = None
+    context: str | None = None
+    step: int | None = None
+    rank: int | None = None
+    dataset_rows: list[int] | None = None
+    serials: tuple[int, ...] = ()  # Of the modules that were running, in the process that made it.
+
+    def covers(self, value: float) -> bool:
+        """Whether this could be one of the fault's bad values, met again further on."""
+        least, greatest = self.sighting.least, self.sighting.greatest
+        return value != value or (least is not None and greatest is not None and least <= value <= greatest)
+
+    def with_sighting(self, **changes: Any) -> "Fault":
+        return replace(self, sighting=replace(self.sighting, **changes))
+
+    def error(self, *notes: str) -> SafeOpsError:
+        seen = self.sighting
+        points_outside = seen.operand in ("index", "offsets", "demand") and seen.op != "repeat_interleave"
+        attributes: dict[str, Any] = {
+            name: getattr(seen, name) for name in ("op", "value", "position", "low", "high", "count", "shape", "device")
+        }
+        for name in ("module", "step", "rank", "cause", "fix", "dataset_rows", "context"):
+            attributes[name] = getattr(self, name)
+        return (IndexOutOfRangeError if points_outside else InvalidValueError)(
+            self.message(*notes),
+            rows=None if seen.rows is None else list(seen.rows),
+            call_site=printable(str(seen.user)) if seen.user else None,
+            **attributes,
+        )
+
+    def message(self, *notes: str) -> str:
+        seen = self.sighting
+        if seen.overwrote:
+            notes = ("the write was in place, so its destination was touched: the bad entries went to index 0", *notes)
+        lines = [
+            ("where", self._where()),
+            ("called", _short(seen.user)),
+            ("inside", _short(seen.inner) if seen.inner != seen.user else None),
+            ("data", self._data()),
+            ("text", self.context),
+            ("cause", self.cause),
+            ("fix", self.fix),
+            *(("note", note) for note in notes),
+        ]
+        return "\n".join([self.headline, *(f"  {label:<8}{printable(text)}" for label, text in lines if text)])
+
+    def _where(self) -> str:
+        seen = self.sighting
+        name = {"embedding": "input", "embedding_bag": "input", "nll_loss": "target"}.get(seen.op, "index")
+        name = {"offsets": "offsets", "range": "input", "mass": "row"}.get(seen.operand, name)
+        parts = [
+            self.module or (seen.op if self.module is None else f"{seen.op} in the model's own forward"),
+            seen.shape and f"{name}{list(seen.position)} of shape {seen.shape}",
+            seen.shape and f"{seen.count} bad {self.noun}{'s' if seen.count != 1 else ''}",
+            seen.device,
+            self.rank is not None and f"rank {self.rank}",
+            self.step is not None and f"step {self.step}",
+        ]
+        return ", ".join(part for part in parts if part)
+
+    def _data(self) -> str | None:
+        rows = self.dataset_rows
+        if not rows:
+            return None
+        listed = ", ".join(map(str, rows[:_SHOWN_ROWS])) + (", ..." if len(rows) > _SHOWN_ROWS else "")
+        return f"dataset row {listed}" if len(rows) == 1 else f"dataset rows {listed} hold these ids"
+
+
+def _short(line: Line | None) -> str | None:
+    """A path that a terminal can still follow, where one is shorter than the whole."""
+    if line is None:
+        return None
+    file = line.file.rpartition("-packages" + os.sep)[2]
+    with suppress(OSError):
+        file = file.removeprefix(os.path.join(os.getcwd(), ""))
+    return str(replace(line, file=file))
+
+
+def _rank() -> int | None:
+    distributed = torch.distributed
+    return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
+
+
+def read_fault(record: Record, *, progress: Progress | None, generation: Mapping[str, object] | None) -> Fault:
+    from safeops.faults.evidence import investigate  # The rules load at the first fault; most runs have none.
+
+    sighting, modules = sighting_of(record), modules_numbered(record["modules"])
+    if modules and (path := site_numbered(record["site"]).module_path) is not None:
+        modules = [*_descend(modules[0], path), *modules]
+    found = investigate(sighting, modules, generation)
+    step = rows = None
+    if progress is not None:
+        step = progress.step()
+        with suppress(Exception):  # A dataset can raise anything, and the report matters more.
+            rows = progress.dataset_rows(sighting)
+    words = found.diagnosis
+    return Fault(
+        sighting,
+        words.headline,
+        words.noun,
+        words.cause,
+        words.fix,
+        module=found.module,
+        context=found.context,
+        step=step,
+        rank=_rank(),
+        dataset_rows=rows,
+        serials=record["modules"],
+    )
+
+
+def _descend(module: torch.nn.Module, path: str) -> list[torch.nn.Module]:
+    """The modules along a dotted path, innermost first."""
+    found = [getattr(module, "_orig_mod", module)]
+    with suppress(AttributeError):
+        for name in filter(None, path.split(".")):
+            found.append(found[-1].get_submodule(name))
+    return found[::-1]

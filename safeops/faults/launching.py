@@ -1,0 +1,106 @@
+"""The host's part in every checked launch: choose the ledger before, and with immediate timing look at it after."""
+
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+import torch
+import torch.utils.checkpoint
+
+from safeops._native import Ledger
+from safeops.faults import sites
+from safeops.faults.callers import OWN_FOLDER
+from safeops.faults.captures import is_capturing
+from safeops.faults.owners import Owner, current
+from safeops.faults.settings import settings
+from safeops.faults.verdicts import deliver, in_data_worker, raise_fault
+
+# What a native launch returns, unless there is nothing to see.
+FLAGGED_ON_HOST, ON_DEVICE = 1, 2
+
+_graph_task = torch._C._current_graph_task_id
+_grad_enabled = torch.is_grad_enabled
+_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+_numbers = sites.numbers
+_trainer: Owner | None = None  # Backward may run on another thread, and belongs to the last forward.
+
+
+def launch(kernel: Callable[..., int], site: str, *operands: object) -> None:
+    global _trainer
+    if not site:
+        kernel(None, *operands)
+        return
+    number = _numbers.get(site) or sites.register(site)
+    if _graph_task() >= 0:
+        kernel(_watch_in_backward(number), *operands)
+        return
+    owner = current()
+    if _grad_enabled() or owner.differentiating or (not _forward_grad_enabled() and _in_recorded_function()):
+        _trainer = owner
+        outcome = kernel((owner.ledgers[1], number + sites.TRAINING), *operands)
+    else:
+        outcome = kernel((owner.ledgers[0], number), *operands)
+    if not outcome:
+        return
+    timing = settings.timing
+    if outcome == ON_DEVICE:
+        deferred = timing == "deferred" or (timing == "auto" and (settings.patched or owner.parent is not None))
+    else:
+        deferred = timing == "deferred" and not in_data_worker()
+    if not deferred and (fault := owner.collect()):
+        deliver(owner, fault, in_time=True)
+
+
+def raise_now() -> None:
+    """For a fault that leaves nothing safe to go on with, whatever the timing and on_fault."""
+    owner = current()
+    if _graph_task() < 0 and not is_capturing():
+        if fault := owner.collect():
+            raise_fault(owner, fault.with_sighting(overwrote=False))
+        if owner.held:
+            raise_fault(owner, owner.held, logged=True)
+
+
+def in_backward() -> bool:
+    return bool(_graph_task() >= 0)
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+
+
+def _in_recorded_function() -> bool:
+    """Function.forward turns gradients off, but its results are trained on if its node is part of a graph."""
+    if torch.is_inference_mode_enabled():
+        return False
+    inner = None
+    for frame in _callers():
+        if frame.f_code is _APPLY and inner is not None:
+            first = inner.f_locals.get(inner.f_code.co_varnames[0]) if inner.f_code.co_varnames else None
+            context = first[0] if type(first) is tuple and first else first
+            # With setup_context, forward is not shown its node: assume the worst.
+            if not isinstance(context, torch._C._FunctionBase) or context.next_functions:
+                return True
+        inner = frame
+    return False
+
+
+def _watch_in_backward(number: int) -> tuple[Ledger, int] | None:
+    """torch's own formulas and a checkpoint's recompute only meet indices that forward has checked."""
+    written_by_someone = False
+    for frame in _callers():
+        code = frame.f_code
+        if code.co_name == "_engine_run_backward":
+            break
+        if code.co_filename == torch.utils.checkpoint.__file__:
+            return None
+        written_by_someone = written_by_someone or not code.co_filename.startswith(OWN_FOLDER)
+    if not written_by_someone:
+        return None
+    return (_trainer or current()).nearest_open().ledgers[1], number + sites.TRAINING + sites.IN_BACKWARD

@@ -1,0 +1,167 @@
+"""Who a fault belongs to: the innermost scope, or else the thread."""
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import Generic, TypeVar
+
+from safeops._native import Ledger
+from safeops.faults.fault import Fault, Progress, read_fault
+from safeops.faults.records import Record
+from safeops.faults.sites import IN_BACKWARD, TRAINING
+from safeops.faults.taints import Taint
+
+_Member = TypeVar("_Member")
+
+
+class Strand:
+    """What outlasts a thread's scopes: the step that it is in."""
+
+    def __init__(self) -> None:
+        self.taint: Taint | None = None
+        self.progress: Progress | None = None
+        self.agrees = False  # Its training loop has the ranks agree at every step.
+        self.owes_error = False  # A fault was only printed, for the ranks to raise together.
+        self.finished = False
+        strands.add(self)
+
+
+class Owner:
+    __slots__ = (
+        "__weakref__",
+        "closed",
+        "differentiating",
+        "generation",
+        "held",
+        "labels",
+        "ledgers",
+        "parent",
+        "strand",
+        "strict",
+    )
+
+    def __init__(self, parent: "Owner | None" = None) -> None:
+        # One for launches made in training, so that an earlier harmless fault cannot hide one that taints the step.
+        self.ledgers = (Ledger(), Ledger())
+        self.parent = parent
+        self.strand: Strand = parent.strand if parent else Strand()
+        self.closed = False
+        self.held: Fault | None = None  # Warned of, and still due at check() or the scope's end.
+        self.strict: bool = parent.strict if parent else False  # Every gate raises, whatever on_fault says.
+        self.generation: Mapping[str, object] | None = parent.generation if parent else None
+        # Inside a model's forward with gradients on, where even a no_grad block feeds the step.
+        self.differentiating: bool = parent.differentiating if parent else False
+        self.labels: object = None  # The patch layer's note of the labels that the running model was given.
+        owners.add(self)
+
+    def lineage(self) -> Iterator["Owner"]:
+        """This owner and those around it, outermost first."""
+        if self.parent:
+            yield from self.parent.lineage()
+        yield self
+
+    def wait(self) -> None:
+        for ledger in self.ledgers:
+            ledger.wait()
+
+    def flagged(self, host_only: bool = False) -> bool:
+        return self.ledgers[0].flagged(host_only) or self.ledgers[1].flagged(host_only)
+
+    def collect(self, *more: Ledger) -> Fault | None:
+        """Wait for this owner's launches, take the first fault that they made, and taint the step if it must be."""
+        records: list[Record] = []
+        for ledger in (*self.ledgers, *more):
+            ledger.wait()
+            if (record := ledger.take()) and not self._is_an_echo(record):
+                records.append(record)
+        if not records:
+            return None
+        first = min(records, key=lambda record: record["sequence"])
+        if any(record["site"] & TRAINING for record in records):
+            first["site"] |= TRAINING
+        fault = read_fault(first, progress=self.strand.progress, generation=self.generation)
+        if fault.sighting.training:
+            self.strand.taint = Taint(fault, after=self.strand.taint)
+        return fault
+
+    def _is_an_echo(self, record: Record) -> bool:
+        """A custom backward, or somebody's own checkpointing, has met the index that forward already reported."""
+        taint = self.strand.taint
+        return bool(record["site"] & IN_BACKWARD and taint and taint.fault.covers(record["values"][0]))
+
+    def close(self) -> None:
+        self.closed = True
+        for ledger in self.ledgers:
+            ledger.release()
+
+    def nearest_open(self) -> "Owner":
+        """A task can outlive the scope that it was started in."""
+        owner = self
+        while owner.closed and owner.parent:
+            owner = owner.parent
+        return owner
+
+
+class _Tenancy:
+    """Dies with its thread's locals."""
+
+    def __init__(self, owner: Owner) -> None:
+        self.owner, self.orphans = owner, orphans
+
+    def __del__(self) -> None:
+        self.owner.strand.finished = True
+        self.orphans.append(self.owner)
+
+
+class _Local(threading.local):
+    owner: Owner | None = None
+    tenancy: _Tenancy | None = None
+
+
+class _Registry(Generic[_Member]):
+    """A weak set that can be read while other threads add to it."""
+
+    def __init__(self) -> None:
+        self._references: set[weakref.ref[_Member]] = set()
+
+    def add(self, member: _Member) -> None:
+        self._references.add(weakref.ref(member, self._references.discard))
+
+    def snapshot(self) -> list[_Member]:
+        return [member for reference in self._references.copy() if (member := reference()) is not None]
+
+
+owners, strands = _Registry[Owner](), _Registry[Strand]()
+orphans: deque[Owner] = deque()  # Of threads that have ended, until a gate looks at them.
+scope_owner: ContextVar[Owner | None] = ContextVar("safeops_scope", default=None)
+_local = _Local()
+
+
+def current() -> Owner:
+    owner = scope_owner.get() or _local.owner
+    if owner is None:
+        return _enrol_thread()
+    return owner.nearest_open() if owner.closed else owner
+
+
+def _enrol_thread() -> Owner:
+    from safeops.faults import endings  # It needs this module whole.
+
+    endings.watch_exit()
+    endings.bury_orphans(keep=64)
+    owner = _local.owner = Owner()
+    _local.tenancy = _Tenancy(owner)
+    return owner
+
+
+def forget_steps() -> None:
+    for strand in strands.snapshot():
+        strand.taint, strand.owes_error = None, False
+    for owner in owners.snapshot():
+        owner.held = None
+
+
+os.register_at_fork(after_in_child=forget_steps)

@@ -1,0 +1,20 @@
+"""Keeps Dynamo out of the Python that safeops runs underneath torch."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_frames: Any = torch._C._dynamo.eval_frame
+
+
+def untraced(function: _Function, *, callees: bool = True) -> _Function:
+    """Dynamo will not compile this function as a frame of its own, nor what it calls unless `callees` is False.
+
+    Unlike torch.compiler.disable, this costs nothing per call and does not import Dynamo.
+    """
+    skip, default = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip if callees else default))
+    return function

@@ -1,0 +1,59 @@
+"""The gate on reading a tensor's values on the host. The read has waited already, so it only looks at the flags."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safeops import _native
+from safeops.faults.captures import captured_ledgers
+from safeops.faults.endings import bury_orphans
+from safeops.faults.owners import current
+from safeops.faults.untraced import untraced
+from safeops.faults.verdicts import deliver
+from safeops.gates.optimizers import inside_a_step
+from safeops.gates.passing import can_raise, collect
+from safeops.gates.replacing import replace
+
+# Printing, formatting and np.asarray go through these.
+_READS = ("item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "__complex__", "__index__")
+
+
+@untraced
+def _after_read(tensor: Tensor, *_: object, **__: object) -> None:
+    """Runs only while some owner in the process has a fault pending."""
+    with torch._C.DisableTorchFunction():
+        host_only = not tensor.is_cuda
+    if not can_raise() or inside_a_step():
+        return
+    bury_orphans()
+    for owner in current().lineage():
+        in_graph = not host_only and any(ledger.flagged(False) for ledger in captured_ledgers(owner.strand))
+        if (owner.flagged(host_only) or in_graph) and (fault := collect(owner)):
+            deliver(owner, fault)
+
+
+@untraced
+def _after_move(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+    target = args[0] if args else kwargs.get("device", kwargs.get("other", kwargs.get("tensor")))
+    with torch._C.DisableTorchFunction():
+        from_card = tensor.is_cuda
+        device = target.device if isinstance(target, Tensor) else target
+    # For a CPU tensor, .to(other.device) is a model's own plumbing; only a spelled-out "cpu" is a read.
+    named = isinstance(device, str) or (from_card and isinstance(device, torch.device))
+    if named and str(device).startswith("cpu") and not kwargs.get("non_blocking"):
+        _after_read(tensor)
+
+
+@functools.cache
+def _gated(method: Callable[..., Any], on_flag: Callable[..., None]) -> Callable[..., Any]:
+    return _native.host_read(method, on_flag)
+
+
+def install(undo: ExitStack) -> None:
+    for name in _READS:
+        undo.callback(replace(Tensor, name, lambda method: _gated(method, _after_read)))
+    undo.callback(replace(Tensor, "to", lambda method: _gated(method, _after_move)))

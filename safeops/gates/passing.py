@@ -1,0 +1,50 @@
+"""The two kinds of gate: one that applies on_fault, and one that always raises."""
+
+from collections.abc import Iterator
+
+import torch
+
+from safeops.faults.captures import captured_ledgers, is_capturing
+from safeops.faults.endings import bury_orphans
+from safeops.faults.fault import Fault
+from safeops.faults.launching import in_backward
+from safeops.faults.owners import Owner, current
+from safeops.faults.untraced import untraced
+from safeops.faults.verdicts import deliver, is_knock_on, raise_fault
+
+
+def can_raise() -> bool:
+    """An error in backward would leave gradients half made, and a wait during capture would abort it."""
+    return not in_backward() and not is_capturing()
+
+
+def collect(owner: Owner) -> Fault | None:
+    return owner.collect(*captured_ledgers(owner.strand))
+
+
+def new_faults() -> Iterator[tuple[Owner, Fault]]:
+    """Those of this scope and of the scopes and thread around it, whose results this code can see too."""
+    for owner in current().lineage():
+        if not owner.closed and (fault := collect(owner)):
+            yield owner, fault
+
+
+@untraced
+def gate() -> None:
+    """Wait for the device, and raise a pending fault or warn of it."""
+    if not torch.compiler.is_dynamo_compiling() and can_raise():
+        for owner, fault in new_faults():
+            deliver(owner, fault)
+
+
+@untraced
+def raise_if_faulty(owner: Owner) -> None:
+    """Also raises a fault that has only been warned of so far."""
+    if not can_raise():
+        return
+    bury_orphans()
+    fault = collect(owner)
+    if owner.held is not None and (fault is None or is_knock_on(fault, owner.held)):
+        raise_fault(owner, owner.held, logged=True)
+    if fault is not None:
+        raise_fault(owner, fault)

@@ -1,0 +1,107 @@
+"""The MoE primitives: sort pairs by expert, spread tokens to their rows, and sum the rows back by weight."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safeops import _native
+from safeops.faults.launching import launch
+from safeops.faults.sites import QUIET
+from safeops.ops.guards import readable
+from safeops.ops.registry import define
+from safeops.ops.rows import NO_SKIP, gather, sum_rows
+
+Route = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+
+
+def _route_like(ids: Tensor, experts: int, *_: object) -> Route:
+    places = ids.new_empty(ids.shape, dtype=torch.int32)
+    row_tokens, counts = places.new_empty(ids.numel()), places.new_empty(experts)
+    return places, row_tokens, torch.empty_like(row_tokens), counts, torch.empty_like(counts)
+
+
+@define(
+    "(Tensor ids, int experts, int[] ignored, bool ignore_above, str site) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _route_like,
+    records=True,
+)
+def route_experts(ids: Tensor, experts: int, ignored: Sequence[int], ignore_above: bool, site: str) -> Route:
+    """Each pair's row (~row if it is left out); each row's token and expert (or -1); each expert's count and end."""
+    route = _route_like(ids, experts)
+    scratch = _native.histogram_size(ids.numel(), experts)
+    histogram = route[0].new_empty(scratch) if scratch else None
+    launch(_native.route_experts, site, ids, tuple(ignored), ignore_above, *route, histogram)
+    return route
+
+
+def _spread_like(tokens: Tensor, row_tokens: Tensor, *_: object) -> Tensor:
+    return tokens.new_empty(row_tokens.shape[0], tokens.shape[1])
+
+
+def _save_spread(ctx: Any, tokens: Tensor, row_tokens: Tensor, places: Tensor) -> None:
+    ctx.save_for_backward(places)
+
+
+def _spread_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return combine_rows(grad, ctx.saved_tensors[0], None), None, None
+
+
+@define(
+    "(Tensor tokens, Tensor row_tokens, Tensor places) -> Tensor",
+    _spread_like,
+    save=_save_spread,
+    backward=_spread_backward,
+)
+def spread_rows(tokens: Tensor, row_tokens: Tensor, places: Tensor) -> Tensor:
+    rows = _spread_like(tokens, row_tokens)
+    _native.copy_rows(None, rows, readable(tokens), 0, row_tokens, False, False)
+    return rows
+
+
+def _combined_like(rows: Tensor, places: Tensor, *_: object) -> Tensor:
+    return rows.new_empty(places.shape[0], rows.shape[1])
+
+
+def _save_combine(ctx: Any, rows: Tensor, places: Tensor, weights: Tensor | None) -> None:
+    ctx.save_for_backward(rows, places, weights)
+
+
+def _combine_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    rows, places, weights = ctx.saved_tensors
+    if weights is not None and not torch.is_grad_enabled():
+        grad_rows, grad_weights = combine_gradient(grad, rows, places, weights)
+        return grad_rows, None, grad_weights
+    # A second derivative is wanted, so spell the first out in differentiable ops.
+    each = grad.unsqueeze(1).expand(*places.shape, rows.shape[1])
+    scaled = each if weights is None else (each * weights.unsqueeze(-1)).to(rows.dtype)
+    grad_rows = sum_rows(scaled.flatten(0, 1), places, rows.shape[0], NO_SKIP, False)
+    return grad_rows, None, None if weights is None else (gather(rows, places, QUIET) * each).sum(-1).to(weights.dtype)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.resolve_neg().contiguous()
+
+
+@define(
+    "(Tensor rows, Tensor places, Tensor? weights) -> Tensor",
+    _combined_like,
+    save=_save_combine,
+    backward=_combine_backward,
+)
+def combine_rows(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
+    out = _combined_like(rows, places)
+    _native.combine_rows(out, _dense(rows), places.contiguous(), None if weights is None else _dense(weights))
+    return out
+
+
+def _gradients_like(grad: Tensor, rows: Tensor, places: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    return rows.new_empty(rows.shape), weights.new_empty(weights.shape)
+
+
+@define("(Tensor grad, Tensor rows, Tensor places, Tensor weights) -> (Tensor, Tensor)", _gradients_like)
+def combine_gradient(grad: Tensor, rows: Tensor, places: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    gradients = _gradients_like(grad, rows, places, weights)
+    _native.combine_gradient(*gradients, _dense(grad), _dense(rows), places.contiguous(), _dense(weights))
+    return gradients

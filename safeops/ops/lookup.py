@@ -1,0 +1,102 @@
+"""embedding, index_select and index_first_axis."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from safeops.faults.sites import QUIET
+from safeops.ops.arguments import (
+    INDEX_DTYPES,
+    integer,
+    require_dims,
+    require_dtype,
+    require_index,
+    require_same_device,
+    require_tensor,
+)
+from safeops.ops.guards import only_valid_ids, safe_index
+from safeops.ops.packing import inverse_of
+from safeops.ops.registry import is_foreign
+from safeops.ops.rows import NO_SKIP, gather, gather_rows, move_rows
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.embedding`, but an id outside the table is recorded, reads zeros and gets no gradient."""
+    # One short test on the usual path: the host's time for a call decides how fast a GPU decodes.
+    if not (
+        isinstance(input, Tensor)
+        and isinstance(weight, Tensor)
+        and input.dtype in INDEX_DTYPES
+        and weight.dim() == 2
+        and input.device == weight.device
+        and weight.layout is torch.strided
+    ):
+        _refuse_embedding(input, weight)
+    skip = NO_SKIP if padding_idx is None else _padding_row(padding_idx, weight.shape[0])
+    if is_foreign(weight, input) or input.is_nested:
+        safe = safe_index(input, weight.shape[0], "embedding")
+        return F.embedding(safe, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+    if max_norm is not None and weight.shape[0]:
+        rows = only_valid_ids(input, safe_index(input, weight.shape[0], QUIET))
+        torch.embedding_renorm_(weight.detach(), rows.contiguous(), max_norm, norm_type)
+    return gather_rows(weight, input, 0, "embedding", skip, scale_grad_by_freq, sparse)
+
+
+def _refuse_embedding(input: Tensor, weight: Tensor) -> None:
+    op = "embedding"
+    require_tensor(op, "weight", weight)
+    swapped = isinstance(input, Tensor) and input.is_floating_point() and weight.dtype in INDEX_DTYPES
+    require_dtype(op, "input", input, INDEX_DTYPES, ": the ids come first, then the table" if swapped else "")
+    require_dims(op, "weight", weight, 2, "(num_embeddings, embedding_dim)")
+    require_same_device(op, "input", input, "weight", weight)
+
+
+def _padding_row(padding_idx: int, rows: int) -> int:
+    row = integer("embedding", "padding_idx", padding_idx)
+    if row and not -rows <= row < rows:
+        raise ValueError(
+            f"embedding: padding_idx must be within num_embeddings, but is {row} in a table of {rows} rows"
+        )
+    return row + rows if row < 0 else row
+
+
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`torch.index_select`, but a bad index is recorded and reads zeros, and the gradient is deterministic."""
+    op = "index_select"
+    require_tensor(op, "input", input)
+    if isinstance(index, Tensor) and index.dim() == 0:
+        index = index.view(1)
+    require_index(op, "index", index, "input", input)
+    dim, dims = integer(op, "dim", dim), max(input.dim(), 1)
+    if not -dims <= dim < dims:
+        raise IndexError(f"{op}: dim must be from {-dims} to {dims - 1} for shape {tuple(input.shape)}, not {dim}")
+    if input.dim() > 0:
+        return _select(input, dim % dims, index, op)
+    if index.numel() != 1:
+        raise ValueError(f"{op}: a 0-D input takes one index, not {index.numel()}")
+    return _select(input.view(1), 0, index, op).view(())
+
+
+def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
+    """The rows `input[indices]`, as flash-attn's function of this name gives them."""
+    op = "index_first_axis"
+    require_tensor(op, "input", input, least_dims=1)
+    require_index(op, "indices", indices, "input", input)
+    inverse = inverse_of(indices, input.shape[0])
+    if inverse is not None and not is_foreign(input, indices):
+        return move_rows(input, indices, inverse)
+    return _select(input, 0, indices, op)
+
+
+def _select(input: Tensor, dim: int, index: Tensor, op: str) -> Tensor:
+    if is_foreign(input, index):
+        return input.index_select(dim, safe_index(index, input.shape[dim], op, axis=dim))
+    return gather(input, index, op, dim)

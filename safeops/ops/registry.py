@@ -1,0 +1,95 @@
+"""Defines an op once for both of its routes: torch's dispatcher, and a direct call for plain tensors in eager mode."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from safeops.faults.untraced import untraced
+
+_Run = TypeVar("_Run", bound=Callable[..., Any])
+
+LIBRARY = torch.library.Library("safeops", "DEF")
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+_in_dynamo = torch.compiler.is_dynamo_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_transforms_active = torch._C._are_functorch_transforms_active
+_jit_tracing = torch._C._is_tracing
+_forward_ad = torch.autograd.forward_ad
+
+
+def is_foreign(data: Tensor, index: Tensor) -> bool:
+    """Tensor subclasses, torch.func and forward-mode AD have rules for stock's ops and none for ours."""
+    if _in_dynamo():
+        return type(data) not in _PLAIN or _transforms_active()
+    return (
+        type(data) not in _PLAIN or type(index) not in _PLAIN or _transforms_active() or _forward_ad._current_level >= 0
+    )
+
+
+def define(
+    schema: str,
+    fake: Callable[..., Any],
+    *,
+    save: Callable[..., None] | None = None,
+    backward: Callable[..., Any] | None = None,
+    records: bool = False,
+) -> Callable[[_Run], _Run]:
+    """Decorates the function that runs the op. Its tensors come first, and it is called with positional arguments.
+
+    `records`: the op can record a fault, so a compiler must keep it even if its result is not used.
+    """
+
+    def decorate(run: _Run) -> _Run:
+        name = run.__name__
+        LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        op = getattr(torch.ops.safeops, name).default
+        for key in ("CPU", "CUDA"):
+            LIBRARY.impl(name, untraced(run), key)
+        torch.library.register_fake(op, fake, lib=LIBRARY)
+        if records:
+            torch.fx.node.has_side_effect(op)
+        differentiate = _with_autograd(op, run, save, backward) if save and backward else None
+        tensor_count = schema.partition(")")[0].count("Tensor")
+
+        def call(*args: Any) -> Any:
+            if _in_dynamo() or _dispatch_modes() or _transforms_active() or _jit_tracing() or args[0].is_meta:
+                return op(*args)
+            needs_grad = False
+            for tensor in args[:tensor_count]:
+                if type(tensor) in _PLAIN:
+                    needs_grad = needs_grad or tensor.requires_grad
+                elif tensor is not None:
+                    return op(*args)
+            if needs_grad and differentiate and torch.is_grad_enabled():
+                return differentiate(*args)
+            return run(*args)
+
+        call.__wrapped__ = run  # type: ignore[attr-defined]
+        return cast(_Run, call)
+
+    return decorate
+
+
+def direct(op: _Run) -> _Run:
+    """The function behind a defined op, for callers that are already below autograd with plain tensors."""
+    return cast(_Run, op.__wrapped__)  # type: ignore[attr-defined]
+
+
+def _with_autograd(
+    op: Any, run: Callable[..., Any], save: Callable[..., None], backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    torch.library.register_autograd(
+        op, backward, setup_context=lambda ctx, inputs, output: save(ctx, *inputs), lib=LIBRARY
+    )
+
+    # A Function in the old style costs half as much per call as the registered formula.
+    def forward(ctx: Any, *args: Any) -> Any:
+        save(ctx, *args)
+        return run(*args)
+
+    methods = {"forward": staticmethod(untraced(forward)), "backward": staticmethod(backward)}
+    function: Any = type(run.__name__.title().replace("_", ""), (torch.autograd.Function,), methods)
+    return cast(Callable[..., Any], function.apply)

@@ -1,0 +1,118 @@
+"""Puts the MoE kernels behind transformers' ExpertsInterface, and checks the ids for every other implementation."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safeops.faults.sites import QUIET
+from safeops.gates.replacing import replace
+from safeops.ops.arguments import INDEX_DTYPES, REAL_DTYPES
+from safeops.ops.guards import guard_index
+from safeops.ops.moe import MOST_EXPERTS, gather_for_experts, moe_combine, require_expert_indices
+from safeops.ops.rows import gather
+from safeops.patch.coverage import is_ours
+
+Forward = Callable[..., Any]
+
+
+def _is_parallel(experts: Any) -> bool:
+    """Then an id from num_experts up is another rank's. Releases without the flag always allow those."""
+    return bool(getattr(experts, "_is_expert_parallel", True))
+
+
+def _fits(experts: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> bool:
+    return (
+        all(map(is_ours, (hidden_states, ids, weights)))
+        and hidden_states.dim() == ids.dim() == 2
+        and hidden_states.dtype in REAL_DTYPES
+        and 0 < experts.num_experts <= MOST_EXPERTS
+        and hidden_states.device == ids.device == weights.device
+        # Stock also takes weights of any shape that has an entry for each id.
+        and (weights.shape == ids.shape or weights.numel() != ids.numel())
+    )
+
+
+def _grouped_forward(moe: ModuleType, stock: Forward) -> Forward:
+    grouped_linear, checked_stock = moe._grouped_linear, _checking_ids(stock, skips_one_past=False)
+
+    def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+        if not _fits(experts, hidden_states, top_k_index, top_k_weights):
+            return checked_stock(experts, hidden_states, top_k_index, top_k_weights)
+        parallel = _is_parallel(experts)
+        rows, routing = gather_for_experts(hidden_states, top_k_index, experts.num_experts, (), ignore_above=parallel)
+
+        def project(rows: Tensor, name: str) -> Tensor:
+            bias = gather(getattr(experts, f"{name}_bias"), routing._row_experts, QUIET) if experts.has_bias else None
+            out: Tensor = grouped_linear(
+                rows, getattr(experts, name), routing.offsets, bias=bias, is_transposed=experts.is_transposed
+            )
+            # The rows past the last offset are never written. What they hold must not reach a shared parameter's
+            # gradient, such as an activation's or a norm's.
+            return out.masked_fill((routing._row_experts < 0).unsqueeze(1), 0) if parallel else out
+
+        if getattr(experts, "has_gate", True):
+            rows = project(experts._apply_gate(project(rows, "gate_up_proj")), "down_proj")
+        else:
+            rows = project(experts.act_fn(project(rows, "up_proj")), "down_proj")
+        if getattr(experts, "has_post_expert_norm", False):
+            rows = experts._apply_post_expert_norm(rows, routing._row_experts.clamp(min=0).long())
+        return moe_combine(rows, routing, top_k_weights).to(hidden_states.dtype)
+
+    return forward
+
+
+def _checking_ids(stock: Forward, *, skips_one_past: bool) -> Forward:
+    """A bad id goes to expert 0 with a weight of zero. `skips_one_past`: stock passes over the id num_experts."""
+
+    def forward(experts: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            bound = inspect.signature(stock).bind(experts, *args, **kwargs)
+            args, kwargs = bound.args[1:], bound.kwargs
+        count = getattr(experts, "num_experts", None)
+        if len(args) < 3 or not isinstance(count, int) or not all(isinstance(one, Tensor) for one in args[1:3]):
+            return stock(experts, *args, **kwargs)
+        hidden_states, ids, weights, *rest = args
+        if ids.is_floating_point():
+            require_expert_indices(ids)
+        if ids.dtype not in INDEX_DTYPES or not is_ours(ids):
+            return stock(experts, *args, **kwargs)
+        ignored = (count,) if skips_one_past else ()
+        safe = guard_index(ids, 0, count, 0, ignored, _is_parallel(experts), 0, "moe_gather")
+        if weights.shape == ids.shape and weights.device == ids.device:
+            weights = torch.where(safe == ids, weights, 0)
+        return stock(experts, hidden_states, safe, weights, *rest, **kwargs)
+
+    return forward
+
+
+def install(moe: ModuleType, undo: ExitStack) -> None:
+    stock_grouped = moe.grouped_mm_experts_forward
+    grouped = functools.wraps(stock_grouped)(_grouped_forward(moe, stock_grouped))
+    ours = {stock_grouped: grouped}
+    # "auto" picks between these two by their global names.
+    undo.callback(replace(moe, "grouped_mm_experts_forward", lambda _: grouped))
+    stock_batched = moe.batched_mm_experts_forward
+    ours[stock_batched] = functools.wraps(stock_batched)(_checking_ids(stock_batched, skips_one_past=False))
+    undo.callback(replace(moe, "batched_mm_experts_forward", lambda _: ours[stock_batched]))
+    if auto := getattr(moe, "auto_experts_forward", None):
+        ours[auto] = auto
+    ours.update({forward: forward for forward in ours.values()})
+
+    def make(get_interface: Callable[..., Forward]) -> Callable[..., Forward]:
+        @functools.wraps(get_interface)
+        def get_checked_interface(interface: Any, experts_implementation: str, default: Forward) -> Forward:
+            chosen = get_interface(interface, experts_implementation, default)
+            for stock, forward in ours.items():
+                if chosen is stock:
+                    return forward
+            return _checking_ids(chosen, skips_one_past=chosen is default)
+
+        return get_checked_interface
+
+    undo.callback(replace(moe.ExpertsInterface, "get_interface", make))

@@ -1,0 +1,55 @@
+"""patch_torch() and patch_transformers()."""
+
+from contextlib import ExitStack
+from types import TracebackType
+
+from safeops.faults.settings import settings
+from safeops.gates.installing import GATES, let_go_of_gates
+from safeops.gates.replacing import Shared
+from safeops.patch import dispatching, libraries
+
+
+def _patch_torch(undo: ExitStack) -> None:
+    GATES.hold()
+    undo.callback(let_go_of_gates)
+    dispatching.install(undo)
+    libraries.install(libraries.SAVING, undo)
+    settings.patched = True
+    undo.callback(setattr, settings, "patched", False)
+
+
+def _patch_transformers(undo: ExitStack) -> None:
+    _TORCH.hold()
+    undo.callback(_TORCH.release)
+    libraries.install(libraries.TRANSFORMERS, undo)
+
+
+_TORCH, _TRANSFORMERS = Shared(_patch_torch), Shared(_patch_transformers)
+
+
+class _Handle:
+    """The patch is in place already. It stays until every handle to it has been undone, not until one is dropped."""
+
+    def __init__(self, patch: Shared) -> None:
+        patch.hold()
+        self._held = [patch]
+
+    def undo(self) -> None:
+        while self._held:
+            self._held.pop().release()
+
+    def __enter__(self) -> "_Handle":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.undo()
+
+
+def patch_torch() -> _Handle:
+    """Guard every torch op that can end in a device-side assert, in every thread, and put the gates in place."""
+    return _Handle(_TORCH)
+
+
+def patch_transformers() -> _Handle:
+    """`patch_torch()`, and transformers' generate, Trainer, labels, unpadding and MoE, for old and new models alike."""
+    return _Handle(_TRANSFORMERS)

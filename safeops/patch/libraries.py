@@ -1,0 +1,43 @@
+"""The patch points in transformers and the libraries around it. None of them is imported here."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import ModuleType
+
+from safeops.gates.installing import gated
+from safeops.gates.replacing import Wrap, replace
+from safeops.patch import attention, experts
+from safeops.patch.coverage import patch_point
+from safeops.patch.generation import generating
+from safeops.patch.labels import watching_labels
+
+Install = Callable[[ModuleType, ExitStack], None]
+
+
+def _wrap(make: Wrap, *paths: str) -> Install:
+    def install(module: ModuleType, undo: ExitStack) -> None:
+        for owner, _, name in (path.rpartition(".") for path in paths):
+            undo.callback(replace(getattr(module, owner) if owner else module, name, make))
+
+    return install
+
+
+# The module, what is no longer covered if it changes, and how to patch it.
+SAVING: tuple[tuple[str, str, Install], ...] = (
+    ("safetensors.torch", "the gate on saving safetensors", _wrap(gated, "save_file", "save")),
+    ("torch.distributed.checkpoint", "the gate on distributed checkpoints", _wrap(gated, "save", "async_save")),
+)
+TRANSFORMERS: tuple[tuple[str, str, Install], ...] = (
+    ("transformers.modeling_utils", "labels for fused losses", _wrap(watching_labels, "PreTrainedModel.__call__")),
+    ("transformers.modeling_utils", "the gate on save_pretrained", _wrap(gated, "PreTrainedModel.save_pretrained")),
+    ("transformers.generation.utils", "the gate on generate", _wrap(generating, "GenerationMixin.generate")),
+    ("transformers.modeling_flash_attention_utils", "flash attention's unpadding and offsets", attention.install),
+    ("transformers.integrations.moe", "the MoE kernels and expert ids", experts.install),
+    ("peft.peft_model", "labels for fused losses under PEFT", _wrap(watching_labels, "PeftModel.__call__")),
+    ("peft.peft_model", "the gate on saving an adapter", _wrap(gated, "PeftModel.save_pretrained")),
+)
+
+
+def install(points: tuple[tuple[str, str, Install], ...], undo: ExitStack) -> None:
+    for point in points:
+        patch_point(undo, *point)

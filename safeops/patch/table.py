@@ -1,0 +1,90 @@
+"""Every guarded stock op. A row covers all the overloads of its aten ops: functional, in-place and out=."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from safeops.faults.sites import site
+from safeops.patch import checks, own_kernels
+from safeops.patch.checks import Check, after_gradient
+
+
+@dataclass(frozen=True)
+class Guard:
+    op: str  # The name that the user knows.
+    aten: str  # Separated by spaces. With a dot: that overload alone.
+    check: Check
+    own: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # Our kernel for an op's default overload.
+    drops: bool = False  # In place, the bad entries are left out rather than sent to index 0.
+
+    def overloads(self) -> Iterator[OpOverload]:
+        """Those that this torch has."""
+        for name, _, only in (entry.partition(".") for entry in self.aten.split()):
+            packet = getattr(torch.ops.aten, name, None)
+            for overload in packet.overloads() if packet else ():
+                op = getattr(packet, overload)
+                if only in ("", overload) and torch._C._dispatch_has_kernel(op.name()):
+                    yield op
+
+    def site_for(self, op: OpOverload) -> str:
+        in_place = op._schema.name.endswith("_") and not self.drops
+        return site(self.op, overwrites=True) if in_place else site(self.op)
+
+
+_PUT = "index_put index_put_ _index_put_impl _index_put_impl_ _unsafe_index_put"
+
+GUARDS = (
+    Guard("embedding", "embedding", checks.table, {"embedding": own_kernels.embedding}),
+    Guard(
+        "embedding",
+        "embedding_dense_backward embedding_sparse_backward",
+        checks.table_gradient,
+        {"embedding_dense_backward": own_kernels.embedding_gradient},
+    ),
+    Guard("embedding_renorm_", "embedding_renorm embedding_renorm_", checks.renorm, drops=True),
+    Guard("embedding_bag", "_embedding_bag _embedding_bag_forward_only", checks.bags),
+    Guard("embedding_bag", "_embedding_bag_backward", checks.bags_gradient),
+    Guard("embedding_bag", "_embedding_bag_per_sample_weights_backward", after_gradient(checks.bags)),
+    Guard("index_select", "index_select", checks.along_dim, {"index_select": own_kernels.index_select}),
+    Guard("gather", "gather", checks.along_dim),
+    Guard("scatter", "scatter scatter_", checks.along_dim),
+    Guard("scatter_add", "scatter_add scatter_add_", checks.along_dim),
+    Guard("scatter_reduce", "scatter_reduce scatter_reduce_", checks.along_dim),
+    Guard("index_add", "index_add index_add_", checks.along_dim),
+    Guard("index_reduce", "index_reduce index_reduce_", checks.along_dim),
+    Guard("index_copy", "index_copy index_copy_", checks.dropping_copy, {"index_copy_": own_kernels.index_copy_}, True),
+    Guard("index_fill", "index_fill index_fill_", checks.along_dim_wrapping),
+    Guard("index", "index _unsafe_index", checks.advanced),
+    Guard(
+        "index_put", _PUT, checks.advanced, dict.fromkeys(("index_put_", "_index_put_impl_"), own_kernels.index_put_)
+    ),
+    Guard("take", "take", checks.flat),
+    Guard("put", "put put_", checks.flat),
+    Guard("one_hot", "one_hot", checks.one_hot),
+    Guard("max_unpool", "max_unpool2d max_unpool3d", checks.unpool),
+    Guard("nll_loss", "nll_loss_forward nll_loss2d_forward", checks.labels),
+    Guard("nll_loss", "nll_loss_backward nll_loss2d_backward", after_gradient(checks.labels)),
+    Guard("multi_margin_loss", "multi_margin_loss", checks.classes),
+    Guard("multi_margin_loss", "multi_margin_loss_backward", after_gradient(checks.classes)),
+    Guard("multilabel_margin_loss", "multilabel_margin_loss_forward", checks.class_lists),
+    Guard("multilabel_margin_loss", "multilabel_margin_loss_backward", after_gradient(checks.class_lists)),
+    Guard("binary_cross_entropy", "binary_cross_entropy", checks.probabilities_and_targets),
+    Guard(
+        "bernoulli",
+        "bernoulli.default bernoulli.out bernoulli.Tensor bernoulli.Tensor_out bernoulli_.Tensor",
+        checks.probabilities,
+        drops=True,
+    ),
+    Guard("multinomial", "multinomial", checks.sampling_weights),
+    Guard("poisson", "poisson", checks.rates),
+    Guard("repeat_interleave", "repeat_interleave.Tensor repeat_interleave.Tensor_out", checks.repeats),
+    Guard("masked_scatter", "masked_scatter masked_scatter_", checks.masked_values, drops=True),
+    Guard("masked_scatter", "masked_scatter_backward", checks.masked_gradient),
+    Guard("grouped_mm", "_grouped_mm", checks.groups_at(2)),
+    Guard("grouped_mm", "_scaled_grouped_mm", checks.groups_at(4)),
+    Guard("grouped_mm", "_scaled_grouped_mm_v2", checks.groups_at(8)),
+    Guard("_assert_async", "_assert_async", checks.condition),
+)
