@@ -53,7 +53,8 @@ __global__ void __launch_bounds__(kBlock) combine_rows_kernel(const __grid_const
 
 // A warp for each (token, slot) pair.
 template <class T, int N>
-__global__ void __launch_bounds__(kBlock) combine_gradient_kernel(const __grid_constant__ CombineGradient work) {
+__global__ void __launch_bounds__(kBlock, kResidentBlocks)
+    combine_gradient_kernel(const __grid_constant__ CombineGradient work) {
   using Real = Wide<T>;
   const Routed& routed = work.routed;
   const int64_t pair = thread_number() / kWarp;

@@ -71,7 +71,8 @@ __global__ void __launch_bounds__(kScanBlock) guard_mass_kernel(const __grid_con
 }
 
 // One block: there is an offset for each sequence, not for each token.
-__global__ void __launch_bounds__(kBlock) guard_offsets_kernel(const __grid_constant__ GuardOffsets work) {
+__global__ void __launch_bounds__(kBlock, kResidentBlocks)
+    guard_offsets_kernel(const __grid_constant__ GuardOffsets work) {
   const OffsetsRule& rule = work.rule;
   bool saw_bad = false;
   int64_t carry = 0;

@@ -11,6 +11,9 @@
 namespace safeops {
 
 constexpr int kBlock = 256;
+// As a second launch bound, it allows 64 registers. Without it ptxas saves a few by spilling, or by making loads that
+// should fly together wait for one another.
+constexpr int kResidentBlocks = 4;
 
 inline void require(cudaError_t status) {
   if (status == cudaSuccess) return;

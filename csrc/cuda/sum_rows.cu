@@ -43,7 +43,7 @@ struct Column {
 };
 
 template <class T, int N, bool kLong>
-__global__ void __launch_bounds__(kBlock) sum_spans_kernel(const __grid_constant__ SumRows work) {
+__global__ void __launch_bounds__(kBlock, kResidentBlocks) sum_spans_kernel(const __grid_constant__ SumRows work) {
   constexpr int kSpan = kLong ? kFan * kFan : kFan;
   const Quotient at = divide(thread_number(), work.width / N);
   const int64_t span = at.whole, begin = span * kSpan;
@@ -69,7 +69,7 @@ struct Range {
 };
 
 template <class T, int N>
-__global__ void __launch_bounds__(kBlock) sum_runs_kernel(const __grid_constant__ SumRows work) {
+__global__ void __launch_bounds__(kBlock, kResidentBlocks) sum_runs_kernel(const __grid_constant__ SumRows work) {
   const Quotient at = divide(thread_number(), work.width / N);
   if (at.whole >= work.count) return;
   const int64_t p = at.whole, first = at.rest * N;
