@@ -20,7 +20,9 @@ _LONGEST_LIST = 3
 
 
 def number(value: Number) -> str:
-    return f"{value:.7g}" if isinstance(value, float) else str(value)
+    """Short, unless that would round it onto the limit that it is past."""
+    short = f"{value:.7g}"
+    return str(value) if isinstance(value, int) or (short == "1" and value != 1) else short
 
 
 def counted(count: int, noun: str) -> str:

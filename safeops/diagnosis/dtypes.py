@@ -60,7 +60,8 @@ def cast_from_nan(facts: Facts) -> Advice | None:
 def misread_tokens(facts: Facts) -> Advice | None:
     for bits in (16, 32):
         pieces = [(value >> shift) % 2**bits for value in facts.offenders for shift in range(0, 64, bits)]
-        if facts.least >= max(2**bits, 2**20) and max(pieces) < facts.high < 2**bits:
+        joined = facts.least >= 2**bits and facts.greatest >= 2 ** (bits + 4) and facts.value % 2**bits
+        if joined and max(pieces) < facts.high < 2**bits and 2 * facts.sighting.count > len(facts.sighting.around):
             return Advice(
                 f"the ids were likely written as {bits}-bit integers and read as wider ones: "
                 f"{facts.value} splits into valid ids",

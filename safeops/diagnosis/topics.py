@@ -44,10 +44,10 @@ def counts_up(facts: Facts) -> bool:
 
 
 def _table_topic(facts: Facts) -> Topic:
-    if facts.in_module(r"token_?type|segment|type_emb"):
+    if facts.in_module(r"token_?type") or (facts.in_module(r"segment|seg_emb") and facts.high <= 3):
         return "token_types"
     if facts.in_module(_POSITION_TABLE):
-        return "table" if facts.in_module(_NOT_SEQUENCE_POSITIONS) else "positions"
+        return "positions" if _holds_sequence_positions(facts) else "table"
     if facts.in_module(_TOKEN_TABLE) or facts.config.find(r"(?!type_)\w*vocab_size", facts.high):
         return "tokens"
     if facts.in_code(r"position_ids"):
@@ -55,10 +55,19 @@ def _table_topic(facts: Facts) -> Topic:
     return "tokens" if facts.in_code(r"input_ids|token_ids") else "table"
 
 
+def _holds_sequence_positions(facts: Facts) -> bool:
+    """A table called "pos" may as well hold parts of speech, which do not come in order."""
+    if facts.in_module(_NOT_SEQUENCE_POSITIONS):
+        return False
+    steps = [after - before for before, after in pairwise(facts.sighting.around)]
+    in_order = 2 * sum(step in (0, 1) for step in steps) >= len(steps)
+    return in_order or facts.config.find(POSITION_FIELDS) is not None or facts.in_code("position_ids")
+
+
 def _reads_positions(facts: Facts) -> bool:
     if facts.in_module(ROTARY) or facts.in_code(ROTARY):
         return True
-    if facts.in_module(_POSITION_TABLE) and not facts.in_module(_NOT_SEQUENCE_POSITIONS):
+    if facts.in_module(_POSITION_TABLE) and _holds_sequence_positions(facts):
         return True
     if facts.in_code(r"position_ids|pos_ids|\b(pe|pos_(emb|enc)\w*)\["):
         return True

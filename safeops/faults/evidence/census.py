@@ -35,34 +35,41 @@ class Census:
     def instances(self, base: type, at_hand: Iterable[object] = ()) -> list[Any]:
         with self._lock:
             alive = {key: found for key, ref in self._known.items() if (found := ref()) is not None}
-            alive |= {id(found): found for found in at_hand}
-            references = _other_references(base, alive)
-            if self._gained(references):
-                alive |= _search(references, _YOUNG)
-                references = _other_references(base, alive)
-            if self._gained(references) or time.monotonic() > self._expires:
+            newcomers = {id(found): found for found in at_hand if id(found) not in alive}
+            alive |= newcomers
+            totals = _references(base)
+            others = _others(totals, alive)
+            if newcomers or self._gained(others):
+                alive |= _search(totals, _YOUNG)
+                others = _others(totals, alive)
+            if self._gained(others) or time.monotonic() > self._expires:
                 started = time.monotonic()
-                alive |= _search(references, _EVERYTHING)
-                references = _other_references(base, alive)
+                alive |= _search(totals, _EVERYTHING)
+                # Other threads make and drop instances meanwhile. Too low a count costs a search; too high hides one.
+                after = _references(base)
+                others = _others({key: min(count, after.get(key, count)) for key, count in totals.items()}, alive)
                 self._expires = started + _SHELF_LIFE * (time.monotonic() - started)
-            self._other_references = references
+            self._other_references = others
             self._known = {key: weakref.ref(found) for key, found in alive.items()}
             return list(alive.values())
 
-    def _gained(self, references: dict[int, int]) -> bool:
+    def _gained(self, others: dict[int, int]) -> bool:
         before = self._other_references
-        return references != before and any(count > before.get(key, -1) for key, count in references.items())
+        return others != before and any(count > before.get(key, -1) for key, count in others.items())
 
 
-def _other_references(base: type, instances: dict[int, Any]) -> dict[int, int]:
-    """For the id of `base` and of each subclass, its references other than those from `instances`."""
+def _references(base: type) -> dict[int, int]:
+    """The reference count of `base` and of each subclass, by id."""
     classes = [base]
     for cls in classes:
         classes += type.__subclasses__(cls)
-    references = dict(zip(map(id, classes), map(sys.getrefcount, classes), strict=True))
-    for key, count in Counter(map(id, map(type, instances.values()))).items():
-        references[key] = references.get(key, count) - count
-    return references
+    return dict(zip(map(id, classes), map(sys.getrefcount, classes), strict=True))
+
+
+def _others(references: dict[int, int], instances: dict[int, Any]) -> dict[int, int]:
+    """Those references that do not come from `instances`."""
+    counts = Counter(map(id, map(type, instances.values())))
+    return references | {key: references[key] - count for key, count in counts.items() if key in references}
 
 
 def _search(class_ids: dict[int, int], generations: tuple[tuple[int, ...], ...]) -> dict[int, Any]:

@@ -58,7 +58,8 @@ def lineage_of(running: Sequence[nn.Module]) -> Lineage | None:
     # A loss that nobody has registered is a function, not a model.
     lineages = [found for found in lineages if found.links or not isinstance(found.module, nn.modules.loss._Loss)]
     for found in lineages:
-        if found.root is lineages[-1].root or (found.links and "config" in vars(found.root)):
+        owned = found.root is lineages[-1].root or any(step is lineages[-1].module for step in found.modules)
+        if owned or (found.links and "config" in vars(found.root)):
             return found
     return None
 

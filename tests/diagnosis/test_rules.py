@@ -1,0 +1,173 @@
+import math
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from safeops.diagnosis.facts import GenerationFacts, ModelFacts, ModuleFacts
+from safeops.diagnosis.rules import RULES
+from safeops.diagnosis.sighting import Sighting
+from support.sightings import config, said, seen, tokenizer
+
+LLAMA = {"config": config(vocab_size=64, num_labels=2)}
+CLASSIFIER = {"config": config(vocab_size=64, num_labels=3)}
+SHARD = {"config": config(num_experts=16)}
+
+
+def labels(values, classes, ignore=-100, **fields):
+    return seen("nll_loss", values, classes, ignore=ignore, **fields)
+
+
+def routed(chosen, experts):
+    return seen("moe_gather", chosen, experts, shape=(9, len(chosen)))
+
+
+def offsets(op, values, at, total):
+    place = {"position": (at,), "shape": (len(values),), "around": tuple(values), "around_at": at}
+    return Sighting(op, values[at], 0, total + 1, "offsets", detail=int(op != "grouped_mm"), **place)
+
+
+def real(op, value, **fields):
+    return Sighting(op, value, 0, None, "range", **fields)
+
+
+def generating(token_ids=None, **numbers):
+    return {"generation": GenerationFacts(numbers, token_ids or {}, frozenset(token_ids or ()))}
+
+
+# The kind, the sighting, other facts, and words that the message must hold.
+MISTAKES = [
+    ("one-based-ids", seen("embedding", [1, 7, 3], 7), {}, "subtract 1|num_embeddings=8"),
+    ("table-too-small", seen("embedding", [0, 7, 3], 7), {}, "at least 8"),
+    ("table-too-small", seen("embedding", [9, 2, 17, 4, 0], 16), {"module": "pos_embedding"}, "at least 18"),
+    ("raw-ids", seen("embedding_bag", [3, 2**41], 100), {}, "% num_embeddings"),
+    ("negative-id", seen("embedding", [3, -1], 7), {}, "padding_idx=7"),
+    ("positions-in-plain-table", seen("embedding", list(range(10)), 8), {}, "truncate the input to 8"),
+    ("table-lacks-added-token", seen("embedding", [30], 30), {"tokenizers": (tokenizer(30, "x"),)}, "len(tokenizer)"),
+    ("too-many-token-types", seen("embedding", [0, 2], 2), {"role": "token_types"}, "type_vocab_size=3"),
+    ("negative-token-type", seen("embedding", [0, -100], 2), {"role": "token_types"}, "with 0"),
+    ("negative-position", seen("embedding", [-1, 0, 1], 8), {"module": "wpe"}, "cumsum|clamp"),
+    ("positions-past-short-input", seen("embedding", [7, 8], 8), {"module": "wpe"}, "past_key_values"),
+    ("sequence-too-long", seen("index", list(range(9)), 8, code="x + self.pe[steps]"), {}, "9 tokens"),
+    ("rotary-cache", seen("index", [6, 7, 8], 8, code="cos = cos[position_ids]"), {}, "rotary cache|9 rows"),
+    ("negative-marker", labels([0, -1, 2], 3), {}, "ignore_index=-1|= -100"),
+    ("negative-marker", seen("multi_margin_loss", [0, -1, 2], 3), {}, "no ignore_index|drop"),
+    ("other-ignore-index", labels([3, -100], 64, ignore=0), {}, "ignore_index=0|ignore_index=-100"),
+    ("signed-binary-labels", labels([1, -1, 1], 2), {}, "(labels + 1) // 2|ignore_index"),
+    ("void-label", labels([0, 3, 255], 21), {}, "ignore_index=255"),
+    ("void-label", labels([0, 255], 2), {}, "mask // 255|ignore_index=255"),
+    ("wrapped-marker", labels([0, 156], 21), {}, "-100|uint8"),
+    ("one-based-labels", labels([1, -100, 3], 3), CLASSIFIER, "subtract 1|num_labels=4"),
+    ("too-few-classes", labels([0, 3], 3), CLASSIFIER, "config.num_labels is 3|num_labels=4"),
+    ("single-logit", labels([0, 1], 1), {}, "BCEWithLogitsLoss"),
+    ("label-past-vocabulary", labels([5, 64], 64), LLAMA, "vocab_size|resize_token_embeddings"),
+    ("head-smaller-than-table", labels([5, 64], 64), LLAMA | {"model": ModelFacts(token_rows=72)}, "lm_head"),
+    ("expert-sentinel", routed([2, -1], 8), {}, "ignore=-1"),
+    ("expert-sentinel", routed([2, 8], 8), {}, "ignore=8|router"),
+    ("global-expert-ids", routed([2, 11], 4), SHARD, "shard|config.num_experts is 16"),
+    ("swapped-routing", routed([6, 6], 4), {}, "each other's place"),
+    ("router-disagrees", routed([9, 1], 4), {}, "router|shard|each other's place"),
+    ("top-k-weights-by-expert", seen("index", [5], 2, detail=1, code="routing_weights[rows, e]"), {}, "top_k = 2"),
+    ("lengths-as-offsets", offsets("checked_offsets", [3, 4, 3], 0, 10), {}, "they are lengths|cumsum"),
+    ("lengths-as-offsets", offsets("grouped_mm", [4, 1, 5], 1, 10), {}, "less than the one before|offs ="),
+    ("offsets-lack-zero", offsets("flash_attention", [3, 7, 10], 0, 10), {}, "start at 0|cu_seq_lens_q"),
+    ("stale-offsets", offsets("checked_offsets", [0, 7, 13], 2, 10), {}, "past the end|truncated"),
+    ("unordered-offsets", offsets("embedding_bag", [0, 7, -1], 2, 10), {}, "is negative|padded with -1"),
+    ("stale-mask", seen("pad_input", [1, 12], 8), {}, "attention_mask|sliding-window"),
+    ("stale-mask", seen("index_select", [3, 4, 8, 9], 8), {}, "attention_mask"),
+    ("stale-cu-seqlens", seen("index", [2, 12], 10, code="hidden[cu_seqlens[1:] - 1]"), {}, "truncated"),
+    ("unknown-sequence", seen("varlen_index_select", [3], 3), {}, "3 sequences"),
+    ("ignore-index-as-index", seen("scatter", [1, -100], 64), {}, "labels|ignore_index"),
+    ("penalised-token", seen("gather", [64], 64, code="scores.gather(1, ids) / penalty"), {}, "repetition_penalty"),
+    ("forced-token", seen("index_put", [70], 64), generating({"forced_bos_token_id": (70,)}), "forced_bos_token_id"),
+    ("static-cache-full", seen("index_copy", [8], 8, code="k.index_copy_(2, cache_position, x)"), {}, "max_cache_len"),
+    ("one-hot-class", seen("one_hot", [0, 4], 4), {}, "num_classes=5"),
+    ("one-hot-class", seen("one_hot", [0, 255], 4), {}, "ignore_index"),
+    ("negative-index", seen("gather", [-1], 4), {}, "does not count from the end"),
+    ("negative-index", seen("index", [-9], 4, low=-4), {}, "valid: -4 to 3|counts from the end"),
+    ("unpool-size", seen("max_unpool", [24], 16), {}, "output_size"),
+    ("id-without-logit", seen("gather", [70], 64, detail=2, code="logits.gather(2, ids)"), {}, "no logit"),
+    ("destination-too-small", seen("scatter_add", [0, 6], 4), {}, "(7 here)"),
+    ("off-by-one", seen("index", [2, 8], 8), {}, "length - 1"),
+    ("index-for-other-tensor", seen("take", [30], 8), {}, "flattened"),
+    ("negative-count", Sighting("repeat_interleave", -1, 0), {}, "repeat count -1"),
+    ("temperature-too-low", real("multinomial", math.nan), generating(temperature=1e-40), "do_sample=False"),
+    ("float16-overflow", real("multinomial", math.nan), {"model": ModelFacts("float16")}, "bfloat16|logits"),
+    ("non-finite-logits", real("multinomial", math.nan), {}, "NaN|logits|float16|-inf"),
+    ("non-finite-logits", real("multinomial", math.inf), {}, "softmax"),
+    ("logits-as-weights", real("multinomial", -2.5), {}, "softmax"),
+    ("no-candidate-left", Sighting("multinomial", 0.0, operand="mass"), {}, "zero"),
+    ("nan-input", real("binary_cross_entropy", math.nan), {}, "got NaN|with_logits"),
+    ("rounded-probability", real("binary_cross_entropy", 1.0000001), {}, "1.0000001|clamp"),
+    ("bad-bce-target", real("binary_cross_entropy", 255.0, around=(0.0, 255.0)), {}, "target"),
+    ("logits-as-probabilities", real("binary_cross_entropy", -1.5), {}, "with_logits"),
+    ("logits-as-probabilities", real("bernoulli", 15.0), {}, "sigmoid"),
+    ("negative-rate", real("poisson", -0.5), {}, "softplus"),
+    ("failed-assertion", Sighting("_assert_async", 0, operand="condition", remark="too\nlong"), {}, "too\\nlong"),
+    ("more-placeholders-than-features", Sighting("masked_scatter", 20, 0, 13, "demand", detail=4), {}, "20|12|5 rows"),
+    ("more-placeholders-than-features", Sighting("masked_scatter", 7, 0, 4, "demand"), {}, "7 places|3 elements"),
+]
+
+
+@pytest.mark.parametrize(("kind", "sighting", "facts", "words"), MISTAKES, ids=[row[0] for row in MISTAKES])
+def test_each_mistake_is_told_in_its_own_words(kind, sighting, facts, words):
+    found = said(sighting, **facts)
+    message = f"{found.headline} {found.cause} {found.fix}"
+    assert found.kind == kind
+    assert [word for word in words.split("|") if word not in message] == [], message
+
+
+def test_the_headline_names_the_ignored_label():
+    assert said(labels([7], 3)).headline.endswith("(valid: 0 to 2, or -100 to ignore)")
+
+
+def test_an_empty_table_has_no_valid_range():
+    assert said(seen("embedding", [0], 0)).headline.endswith("(it is empty)")
+
+
+def test_rules_have_distinct_kinds():
+    rules = {rule for table in RULES.values() for rule in table}
+    assert len({rule.__name__ for rule in rules}) == len(rules)
+
+
+OPS = "embedding embedding_bag gather index index_put index_copy one_hot nll_loss moe_gather pad_input new_op".split()
+INTEGERS = st.one_of(st.sampled_from([-100, -1, 64, 255]), st.integers(-300, 300), st.integers(-(2**63), 2**63 - 1))
+SURROUNDINGS = st.fixed_dictionaries(
+    {},
+    optional={
+        "role": st.sampled_from(["tokens", "positions", "token_types"]),
+        "module": st.builds(ModuleFacts, st.sampled_from(["wpe", "experts", "rotary", "a\nb.wte"])),
+        "config": st.just(config("x\x1b", {"pad_token_id": (64, -1)}, vocab_size=64, num_experts=200, n_positions=8)),
+        "tokenizers": st.lists(st.builds(tokenizer, st.sampled_from([0, 64, 300]), st.text(max_size=3))).map(tuple),
+        "generation": st.sampled_from([GenerationFacts(), GenerationFacts({"prompt_length": 3})]),
+    },
+)
+
+
+def assert_readable(found):
+    assert all(text and text.isprintable() for text in vars(found).values())
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.sampled_from(OPS), st.lists(INTEGERS, max_size=5), st.sampled_from([0, 1, 2, 8, 64]), SURROUNDINGS)
+def test_any_bad_index_gets_a_printable_diagnosis(op, values, high, facts):
+    assert_readable(said(seen(op, [*values, high], high), **facts))
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.sampled_from(["binary_cross_entropy", "bernoulli", "multinomial", "poisson"]), st.floats(), SURROUNDINGS)
+def test_any_bad_real_gets_a_printable_diagnosis(op, value, facts):
+    assert_readable(said(real(op, value, around=(0.0, value)), **facts))
+
+
+def test_the_rules_need_neither_torch_nor_transformers():
+    program = (
+        "import sys, types\n"
+        "package = sys.modules['safeops'] = types.ModuleType('safeops')\n"
+        f"package.__path__ = {list(sys.modules['safeops'].__path__)!r}\n"
+        "import safeops.diagnosis.rules, safeops.diagnosis.builders\n"
+        "sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
