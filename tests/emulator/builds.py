@@ -1,4 +1,7 @@
-"""Builds the CUDA sources with g++ against the emulator. Ninja keeps the results in build/emulator up to date."""
+"""Builds the CUDA sources with g++ against the emulator. Ninja keeps the results in build/emulator up to date.
+
+As a script, it runs pytest through the emulator with the arguments that it is given.
+"""
 
 import fcntl
 import os
@@ -6,6 +9,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -25,6 +29,13 @@ COMMON += ["-Wall", "-Wno-unknown-pragmas", "-DSAFEOPS_CUDA", f"-I{CSRC}", f"-I{
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "--param=asan-use-after-return=0"]
 KERNEL_FLAGS = [*COMMON, *SANITIZERS, "-O1"]
 LINK_FLAGS = [*SANITIZERS, f"-Wl,-T,{RUNTIME / 'shared_memory.ld'}"]
+
+_PRELOADS = ("libasan.so", "libstdc++.so")
+# 251 is the emulator's poison. Python and torch keep memory until exit, and stack traces of their allocations are slow.
+_PYTHON_ASAN_OPTIONS = (
+    "malloc_fill_byte=251:max_malloc_fill_size=16777216:detect_leaks=0:malloc_context_size=0"
+    ":allocator_may_return_null=1:alloc_dealloc_mismatch=0"
+)
 
 needs_emulator = [
     pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator switches stacks with x86-64 code"),
@@ -75,7 +86,15 @@ def _build(name: str, units: dict[Path, list[str]], link_flags: list[str]) -> Pa
     with (BUILD / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         (BUILD / "build.ninja").write_text("\n".join(lines))
-        _run([shutil.which("ninja", path=ninja.BIN_DIR) or "ninja", "--quiet", "-C", BUILD, f"-j{len(os.sched_getaffinity(0))}"])
+        _run(
+            [
+                shutil.which("ninja", path=ninja.BIN_DIR) or "ninja",
+                "--quiet",
+                "-C",
+                BUILD,
+                f"-j{len(os.sched_getaffinity(0))}",
+            ]
+        )
     return BUILD / name
 
 
@@ -109,3 +128,27 @@ def run_case(program: Path, name: str) -> subprocess.CompletedProcess[str]:
     # The error buffer's slots are never freed, by design.
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
     return subprocess.run([program, name], env=environment, capture_output=True, text=True, timeout=600, check=False)
+
+
+def run_pytest(*arguments: str) -> subprocess.CompletedProcess[str]:
+    """Runs tests in a Python whose CPU tensors go to the emulator, and whose new memory is poisoned."""
+    # ASan must load first, and can only intercept exceptions if libstdc++ is there by then.
+    preloads = [subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip() for name in _PRELOADS]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")} | {
+        "SAFEOPS_EMULATOR_MODULE": str(build_module()),
+        "LD_PRELOAD": " ".join(preloads),
+        "ASAN_OPTIONS": _PYTHON_ASAN_OPTIONS,
+        "PYTHONPATH": str(HERE.parent),
+        "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
+    }
+    # A sanitizer ends the process at once, so its report must not wait in pytest's capture.
+    options = ["-p", "emulator.plugin", "-p", "no:cacheprovider", "--capture=sys", "-v", "--tb=short"]
+    command = [sys.executable, "-m", "pytest", *options, *arguments]
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+
+
+if __name__ == "__main__":
+    done = run_pytest(*sys.argv[1:])
+    print(done.stdout, done.stderr)
+    sys.exit(done.returncode)

@@ -4,12 +4,13 @@ import re
 from pathlib import Path
 
 import pytest
-
 from emulator.builds import HERE, build_cases, needs_emulator, run_case
 
 pytestmark = needs_emulator
 
-CASES = [name for path in sorted(HERE.glob("cases/*.cpp")) for name in re.findall(r"^CASE\((\w+)", path.read_text(), re.M)]
+CASES = [
+    name for path in sorted(HERE.glob("cases/*.cpp")) for name in re.findall(r"^CASE\((\w+)", path.read_text(), re.M)
+]
 
 
 @pytest.fixture(scope="module")

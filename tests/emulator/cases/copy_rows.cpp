@@ -72,6 +72,17 @@ CASE(scatter_writes_only_the_indexed_rows) { copy_many_shapes(true, false); }
 
 CASE(scatter_leaves_out_a_bad_index) { copy_many_shapes(true, true); }
 
+CASE(scatter_counts_negative_indices_from_the_end_where_its_rule_allows_them) {
+  Trial trial;
+  auto* to = trial.output<int64_t>(4);
+  const void* from = trial.input({10, 20, 30, 40}, DType::kInt64);
+  IndexRule rule = trial.rule({-1, -5, -4, 1}, DType::kInt64, 4);
+  rule.low = -4;
+  const auto record = trial.check_both(
+      CopyRows{rule, reinterpret_cast<char*>(to), static_cast<const char*>(from), true, 1, 0, 4, 8, {4}, {8}, {8}, {}});
+  CHECK(record->count == 1 && record->values[0] == -5 && to[0] == 30 && to[1] == 40 && to[3] == 10);
+}
+
 CASE(gather_of_nothing_but_bad_indices_gives_zeros) {
   copy_and_check(false, draw_many(3000, 7, 1000), DType::kInt64, 7, 64, 16);
 }
