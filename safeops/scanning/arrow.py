@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from safeops.scanning.chunks import Array, Chunk, Column, Wanted, offsets_from
 
-_CHUNK_BYTES = 1 << 22  # Stays in the processor's cache between passes.
+_CHUNK_BYTES = 1 << 23  # Large enough to hide the cost of a chunk, small enough for the cache.
 _WINDOW_ROWS = 1 << 20
 
 
@@ -31,6 +31,11 @@ def _nulls(array: Any) -> Array:
 def _column(array: Any) -> Column:
     array = _plain(array)
     owners = np.arange(len(array))
+    if isinstance(array, (pa.ListArray, pa.LargeListArray)) and not array.null_count:
+        items = array.flatten()
+        if pa.types.is_integer(items.type) and not items.null_count:  # What nearly every dataset is.
+            offsets = array.offsets.to_numpy().astype(np.int64)
+            return Column(items.to_numpy(), offsets - offsets[0], owners, 1, str(items.type), owners[:0])
     nulls = [_nulls(array)]
     lengths = np.ones(len(array), np.int64)
     depth = 0

@@ -8,7 +8,7 @@ import numpy as np
 
 from safeops.diagnosis.dtypes import MARKERS
 from safeops.diagnosis.sighting import Sighting
-from safeops.scanning.chunks import Array, Chunk, Column
+from safeops.scanning.chunks import Array, Chunk, Column, distinct
 from safeops.scanning.columns import IGNORE_INDEX, Role, role_of
 from safeops.scanning.limits import Head, Limits, Positions, Stack, Table
 
@@ -57,7 +57,7 @@ Outcome = Hit | Span | Unread
 
 def check_chunk(chunk: Chunk, limits: Limits) -> Iterator[Outcome]:
     names = {role: name for name in chunk.columns if (role := role_of(name))}
-    for name, column in chunk.columns.items():
+    for name in chunk.columns:
         role = role_of(name)
         if role is None:
             continue
@@ -66,7 +66,7 @@ def check_chunk(chunk: Chunk, limits: Limits) -> Iterator[Outcome]:
         if role.part in ("labels", "shift_labels", "pair_label"):
             if ids or not role.group or (limits.decoder and role.group in _ANSWERS):
                 yield from _labels(chunk, name, role, names, limits)
-        elif stack is None or ids is None or column.stray:
+        elif stack is None or ids is None:
             if stack is None and name == ids:
                 yield Unread(name)
         elif role.part == "input_ids":
@@ -80,8 +80,6 @@ def _labels(chunk: Chunk, name: str, role: Role, names: dict[Role, str], limits:
     head, column = limits.head, chunk.columns[name]
     ids = chunk.columns.get(names.get(Role("input_ids", role.group), ""))
     allowed = (IGNORE_INDEX,)
-    if column.stray:
-        return
     if role.part == "pair_label":
         if head.pairs:
             yield from _values(chunk, Check(name, "class", Table(2, "")), allowed)
@@ -141,13 +139,14 @@ def _places(
         return
     given, mask = (names.get(Role(part, group)) for part in ("position_ids", "attention_mask"))
     implicit = np.ones(len(column.owners), bool)
-    if given and positions.shift is not None and not chunk.columns[given].stray:
+    if given and positions.shift is not None:
         check = Check(given, "position", positions.table)
         yield from _values(chunk, check, shift=positions.shift, wraps=positions.wraps)
         implicit = _lacking(chunk, column, given)
     prompt = names.get(Role("input_ids", "prompt"))
     before = np.zeros(len(column.owners), np.int64)
-    if joined and prompt and group in _ANSWERS and not mask and Role("labels", group) not in names:
+    whole = {Role("labels", group), Role("attention_mask", group)}
+    if joined and prompt and group in _ANSWERS and whole.isdisjoint(map(role_of, chunk.names)):
         first = chunk.columns[prompt]
         before = np.bincount(first.owners, first.lengths, len(chunk.rows)).astype(np.int64)[column.owners]
     counts = attended = column.lengths
@@ -162,7 +161,11 @@ def _places(
         counts = attended
     elif positions.counts == "unpadded":
         counts = counts - column.count(column.values == positions.padding_id)
-    yield from _lengths(chunk, name, (counts + before) * implicit, attended + before, positions)
+    counts = (counts + before) * implicit
+    if stack.fixed_types:
+        untyped = _lacking(chunk, column, names.get(Role("token_type_ids", group)))
+        counts = np.where(untyped & (column.lengths > positions.table.size), column.lengths, counts)
+    yield from _lengths(chunk, name, counts, attended + before, positions)
 
 
 def _lengths(chunk: Chunk, name: str, counts: Array, own: Array, positions: Positions) -> Iterator[Outcome]:
@@ -212,9 +215,13 @@ def _values(
         if among is not None:
             bad &= np.repeat(among, column.lengths)
         places = np.flatnonzero(bad)
-        sequences = column.sequences_of(places)
-        failed |= bool(len(places))
-        yield from _hit(chunk, check, sequences, places - column.offsets[sequences], values[places], shift)
+        cuts = np.searchsorted(places, column.offsets)
+        sequences = np.flatnonzero(np.diff(cuts))
+        firsts = places[cuts[sequences]]
+        for hit in _hit(chunk, check, sequences, firsts - column.offsets[sequences], values[firsts], shift):
+            failed, wrong = True, values[places]
+            ends = int(wrong.min()) + shift, int(wrong.max()) + shift
+            yield replace(hit, sighting=replace(hit.sighting, count=len(wrong), least=ends[0], greatest=ends[1]))
     if not failed:
         yield Span(check, least, greatest)
     elif check.subject == "class" and len(valid := values[(values >= low) & (values < high)]):
@@ -227,8 +234,10 @@ def _outside(values: Array, low: int | None, high: int | None, allowed: tuple[in
     for bad in ways:
         for value in allowed:
             bad &= values != value
+        if not bad.any():
+            continue
         for marker in MARKERS:
-            if bad.any() and (marked := bad & (values == marker)).any():
+            if (marked := bad & (values == marker)).any():
                 bad &= ~marked
                 yield marked
         if bad.any():
@@ -236,6 +245,7 @@ def _outside(values: Array, low: int | None, high: int | None, allowed: tuple[in
 
 
 def _hit(chunk: Chunk, check: Check, sequences: Array, places: Array, values: Array, shift: int = 0) -> Iterator[Hit]:
+    """`places` and `values` are those of the first bad value in each of the `sequences`."""
     if not len(sequences):
         return
     column = chunk.columns[check.column]
@@ -261,4 +271,4 @@ def _hit(chunk: Chunk, check: Check, sequences: Array, places: Array, values: Ar
         around=tuple(sequence[start : place + _AROUND].tolist()),
         around_at=place - start,
     )
-    yield Hit(check, np.unique(rows), sighting, len(sequence))
+    yield Hit(check, distinct(rows), sighting, len(sequence))

@@ -3,6 +3,7 @@
 import array as typed
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ class Column:
     """Sequence `i` is `values[offsets[i]:offsets[i + 1]]` and belongs to the chunk's row `owners[i]`.
 
     A scalar is a sequence of one, a nested row owns several sequences, and a null item reads as 0.
+    What is no integer reads as 0 or 1, or is left out.
     """
 
     values: Array
@@ -31,7 +33,7 @@ class Column:
     nulls: Array  # The chunk's rows that are missing or null, or hold a null.
     stray: tuple[int, str] | None = None  # The first of the chunk's rows that holds no integers, and what it holds.
 
-    @property
+    @cached_property
     def lengths(self) -> Array:
         return np.diff(self.offsets)
 
@@ -53,6 +55,12 @@ class Chunk:
 
 def offsets_from(lengths: Array) -> Array:
     return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
+
+
+def distinct(rows: Array) -> Array:
+    """np.unique, many times faster on numbers that are nearly sorted."""
+    rows = np.sort(rows)
+    return np.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]])
 
 
 def is_listed(cell: Any) -> bool:

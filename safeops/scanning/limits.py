@@ -33,6 +33,7 @@ class Stack:
     tokens: Table
     types: Table | None = None
     positions: Positions | None = None
+    fixed_types: bool = False  # Default token types are cut from a buffer as long as the position table.
     placeholders: tuple[int, ...] = ()  # Ids beyond the table that the model replaces before it looks them up.
 
 

@@ -96,7 +96,9 @@ def _class_for(config: Any) -> tuple[Any, bool]:
         named = getattr(transformers, name, None)
         if named is not None and ("For" in name or "Head" in name) and isinstance(config, named.config_class):
             return named, any(task in name for task in ("Classification", "MultipleChoice", "QuestionAnswering"))
-    tasks = ["IMAGE_TEXT_TO_TEXT", "MASKED_LM", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_CLASSIFICATION"]
+    tasks = ["IMAGE_TEXT_TO_TEXT", "MASKED_LM", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM"]
+    if not hasattr(config.get_text_config(), "vocab_size"):
+        tasks += ["IMAGE_CLASSIFICATION", "AUDIO_CLASSIFICATION"]
     if getattr(config, "is_encoder_decoder", False):
         tasks = ["SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", *tasks]
     elif getattr(config, "is_decoder", False):
@@ -111,7 +113,7 @@ def _class_for(config: Any) -> tuple[Any, bool]:
 def _limits_of_numbers(config: Any, reason: Exception) -> Limits:
     text = config.get_text_config() if hasattr(config, "get_text_config") else config
     size = getattr(text, "vocab_size", None)
-    why = printable(str(reason).partition("\n")[0])
+    why = printable(str(reason).strip().partition("\n")[0])
     if not isinstance(size, int):
         raise ValueError(f"the config has no vocab_size, and its model cannot be built: {why}") from reason
     types = getattr(text, "type_vocab_size", 0)
@@ -141,6 +143,8 @@ def load_config(name: str) -> Any:
     try:
         if adapter.is_file() and not Path(name, "config.json").exists():
             name = json.loads(adapter.read_bytes())["base_model_name_or_path"]
+        if name.startswith((".", "/")) and not os.path.exists(name):
+            raise FileNotFoundError("no such file or folder")
         with quiet_transformers():
             fields, _ = PretrainedConfig.get_config_dict(name)
             if not fields:

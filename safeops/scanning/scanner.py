@@ -38,19 +38,20 @@ def scan(dataset: Any, model: Any, *, tokenizer: Any = None, progress: bool = Tr
         limits = limits_of(model)
         tally = Tally(limits, tokenizer)
         with progress_bar(source.rows, progress) as advance:
-            for chunk in source.read(lambda name: _is_wanted(name, limits)):
+            for chunk in source.read(lambda name: _is_wanted(name, limits, source.collated)):
                 _require_tokens(chunk, limits, first=not tally.scanned)
                 tally.add(chunk, check_chunk(chunk, limits))
                 advance(len(chunk.rows))
     return tally.report(source.note)
 
 
-def _is_wanted(name: str, limits: Limits) -> bool:
+def _is_wanted(name: str, limits: Limits, collated: bool) -> bool:
     role = role_of(name)
     if role is None or name in limits.foreign:
         return False
     if role.part == "attention_mask":
-        return any(stack and stack.positions for stack in (limits.inputs, limits.decoder))
+        tables = [stack.positions for stack in (limits.inputs, limits.decoder) if stack and stack.positions]
+        return any(collated or positions.counts == "attended" for positions in tables)
     return True
 
 

@@ -16,6 +16,7 @@ class Source:
     read: Callable[[Wanted], Iterator[Chunk]]
     rows: int | None = None  # If known beforehand.
     note: str = ""
+    collated: bool = False
 
 
 def is_a(value: object, module: str, *classes: str) -> bool:
@@ -41,7 +42,7 @@ def source_of(dataset: Any) -> Source:
         raise TypeError("scan takes a dataset, not a path: load it first, or run `safeops scan PATH --model NAME`")
     if is_a(dataset, "torch.utils.data", "DataLoader"):
         rows = len(dataset.dataset) if is_map_style(dataset.dataset) else None
-        return Source(lambda wanted: chunks_of_loader(dataset, wanted), rows, numbering_note(dataset))
+        return Source(lambda wanted: chunks_of_loader(dataset, wanted), rows, numbering_note(dataset), collated=True)
     if is_a(dataset, "pandas", "DataFrame"):
         dataset = {name: dataset[name].to_numpy() for name in dataset.columns}
     if isinstance(dataset, Mapping):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from safeops.scanning.limits import Positions, Stack, Table
 
@@ -105,6 +105,7 @@ def stack_of(model: Any, root: nn.Module) -> Stack | None:
     types = _type_table(holders) if "token_type_ids" in arguments_of(owner) or not is_pretrained(owner) else None
     return Stack(
         tokens=table(tokens),
+        fixed_types=any("self.token_type_ids[:, :seq_length]" in code_of(holder) for holder in holders),
         types=table(types) if types is not None and rows_of(types) else None,
         positions=_positions(owner, holders, names),
         placeholders=_placeholders(above),
@@ -146,8 +147,8 @@ def _positions(owner: Any, holders: list[nn.Module], names: dict[nn.Module, str]
                 return _learned(owner, holder, child, Table(rows_of(child) or 0, names.get(child)), shift)
     # Sines, rotary angles or ALiBi slopes that were worked out once, for a fixed number of positions.
     for module in owner.modules():
-        for name, values in (*module.named_buffers(recurse=False), *module.named_parameters(recurse=False)):
-            if re.fullmatch("embed_positions|pos_encoding|pos_emb", name) and values.ndim >= 2:
+        for name in ("embed_positions", "pos_encoding", "pos_emb"):
+            if isinstance(values := getattr(module, name, None), Tensor) and values.ndim >= 2:
                 table = Table(values.shape[-2], names.get(module))
                 return Positions(table, shift=shift, wraps="gather(" not in code_of(module))
     if fixed := re.search(r"alibi\w*\([^)]*self\.config\.(\w+)", code_of(owner)):

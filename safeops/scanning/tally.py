@@ -10,7 +10,7 @@ from safeops.diagnosis.dtypes import MARKERS
 from safeops.diagnosis.text import printable
 from safeops.scanning.causes import diagnosis_of
 from safeops.scanning.checks import Check, Hit, Outcome, Span
-from safeops.scanning.chunks import Array, Chunk
+from safeops.scanning.chunks import Array, Chunk, distinct
 from safeops.scanning.columns import role_of
 from safeops.scanning.limits import Limits
 from safeops.scanning.report import Finding, Report, counted, listed
@@ -51,7 +51,7 @@ class Tally:
         self._groups: dict[tuple[Check, int], _Group] = {}
         self._valid: dict[Check, tuple[int, int]] = {}
         self._gaps: dict[str, _Gaps] = {}
-        self._strays: dict[str, str] = {}
+        self._strays: dict[str, tuple[int, str]] = {}
         self._unread: set[str] = set()
 
     def add(self, chunk: Chunk, outcomes: Iterable[Outcome]) -> None:
@@ -73,7 +73,7 @@ class Tally:
         for name, column in chunk.columns.items():
             role = role_of(name)
             if column.stray and role and role.part != "attention_mask" and not role.group:
-                self._strays[name] = column.stray[1]
+                self._strays.setdefault(name, (int(chunk.rows[column.stray[0]]), column.stray[1]))
             gaps[f"'{printable(name)}' is missing or holds a null"] = column.nulls
             if role and role.part == "input_ids":
                 empty = column.owners[column.lengths == 0]
@@ -86,11 +86,12 @@ class Tally:
 
     def report(self, source_note: str) -> Report:
         # One float makes a batch's labels floats, and then the whole ones among them are no classes either.
-        groups = {key: group for key, group in self._groups.items() if self._strays.get(key[0].column) != "floats"}
+        scores = {(name, "class") for name, (_, what) in self._strays.items() if what == "floats"}
+        groups = {key: group for key, group in self._groups.items() if (key[0].column, key[0].subject) not in scores}
         findings = sorted(map(self._finding, groups.values()), key=lambda found: (found.rows[0], found.column))
-        rows = sorted({row for found in findings for row in found.rows})
+        rows = distinct(np.concatenate([[], *(part for group in groups.values() for part in group.rows)]))
         notes = [source_note, *self._limits.notes, *self._notes(check for check, _ in groups)]
-        return Report(rows, self.scanned, findings, [note for note in notes if note])
+        return Report(rows.astype(int).tolist(), self.scanned, findings, [note for note in notes if note])
 
     def _finding(self, group: _Group) -> Finding:
         hit = group.first
@@ -98,7 +99,7 @@ class Tally:
             least, greatest = self._valid[hit.check]
             hit = replace(hit, sighting=replace(hit.sighting, least_valid=least, greatest_valid=greatest))
         told = diagnosis_of(hit, self._limits, self._tokenizer)
-        rows = np.unique(np.concatenate(group.rows)).tolist()
+        rows = distinct(np.concatenate(group.rows)).tolist()
         position = hit.sighting.position[1] if len(hit.sighting.position) > 1 else None
         value = int(hit.sighting.value)
         return Finding(told.headline, told.kind, hit.check.column, rows, value, position, told.cause, told.fix)
@@ -107,9 +108,9 @@ class Tally:
         for what, gaps in self._gaps.items():
             rows = f"{counted(gaps.count)} ({listed(gaps.rows, gaps.count)})"
             yield f"{what} in {rows}, which is no bad index but may stop a collator"
-        for name, what in sorted(self._strays.items()):
-            yield f"'{printable(name)}' was not checked: it holds {what}, not indices"
-        for name in sorted(self._unread):
+        for name, (row, what) in sorted(self._strays.items()):
+            yield f"'{printable(name)}' holds {what} (as in row {row}), and only integers are checked"
+        for name in sorted(self._unread - set(self._strays)):
             yield f"'{printable(name)}' was not checked: the model has no table or classes that it indexes"
         classes = next((check.table.size for check in failed if check.subject == "class"), None)
         if classes is not None and self._limits.head.assumed:

@@ -150,6 +150,30 @@ def test_token_classes_are_read_from_the_first_place():
     assert_agrees(model, varied("labels", (-100, -1, 6, 7)), config_naming(model), model.config)
 
 
+def test_shifted_labels_replace_the_labels():
+    rows = varied("shift_labels", EDGES, labels=[VOCABULARY] * 4) + varied("labels", EDGES)
+    assert_agrees(shared_model("LlamaForCausalLM"), rows)
+
+
+def test_sentence_pair_labels_have_two_classes():
+    assert_agrees(
+        shared_model("BertForPreTraining"),
+        [{"input_ids": [5], "labels": [5], "next_sentence_label": label} for label in (0, 1, 2)],
+    )
+
+
+def test_one_float_does_not_hide_bad_token_labels():
+    rows = [{"input_ids": [5, 5], "labels": [5, label]} for label in (float("nan"), VOCABULARY)]
+    report = safeops.scan(rows, shared_model("LlamaForCausalLM"))
+    assert report.rows == [1]
+    assert "floats (as in row 0)" in report.notes[0]
+
+
+def test_two_tower_config_gives_its_text_tables():
+    rows = [{"input_ids": ids} for ids in ([5] * 77, [5] * 78, [49407], [49408])]
+    assert scanned_rows(rows, transformers.CLIPConfig()) == [1, 3]
+
+
 def test_label_of_a_multiple_choice_row_picks_one_of_its_sequences():
     model = shared_model("BertForMultipleChoice")
     rows = [{"input_ids": [[5, 6]] * choices, "labels": label} for choices in (2, 4) for label in (1, 3, 4)]
