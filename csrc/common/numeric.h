@@ -52,7 +52,7 @@ SAFEOPS_SHARED T narrow(Wide<T> x) {
 template <>
 SAFEOPS_SHARED BFloat16 narrow<BFloat16>(float x) {
 #ifdef __CUDA_ARCH__
-  return {__bfloat16_as_ushort(__float2bfloat16_rn(x))};
+  return {__nv_bfloat16_raw(__float2bfloat16_rn(x)).x};
 #else
   const uint32_t bits = bit_cast<uint32_t>(x);
   return {uint16_t(pick((bits & 0x7fffffff) > 0x7f800000, 0x7fc0, (bits + 0x7fff + ((bits >> 16) & 1)) >> 16))};
