@@ -6,7 +6,7 @@ from types import TracebackType
 from safeops.faults.settings import settings
 from safeops.gates.installing import GATES, let_go_of_gates
 from safeops.gates.replacing import Shared
-from safeops.patch import dispatching, libraries
+from safeops.patch import dispatching, libraries, triton_note
 
 
 def _patch_torch(undo: ExitStack) -> None:
@@ -14,6 +14,7 @@ def _patch_torch(undo: ExitStack) -> None:
     undo.callback(let_go_of_gates)
     dispatching.install(undo)
     libraries.install(libraries.SAVING, undo)
+    undo.callback(triton_note.install())
     settings.patched = True
     undo.callback(setattr, settings, "patched", False)
 

@@ -1,14 +1,15 @@
 """Puts a note on Triton's out-of-shared-memory failure, which people take for GPU memory running out."""
 
-import functools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from safeops.diagnosis.shared_memory import shared_memory_note
-from safeops.patch.imports import when_imported
+from safeops.gates.replacing import replace, wrapping
+from safeops.patch.coverage import patch_point
 
 Method = Callable[..., Any]
 
@@ -47,30 +48,13 @@ _PLACES: tuple[tuple[str, str, str, Method], ...] = (
 )
 
 
-def _wrap(undo: ExitStack, class_name: str, name: str, around: Method, module: ModuleType) -> None:
-    owner = getattr(module, class_name, None)
-    stock = vars(owner).get(name) if owner else None
-    if stock is None:
-        return  # It moved. The failure is then as stock has it, and `safeops explain` still reads it.
-    active = True
-
-    @functools.wraps(stock)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(stock, *args, **kwargs) if active else stock(*args, **kwargs)
-
-    def restore() -> None:
-        nonlocal active
-        active = False  # For when somebody else has wrapped ours since.
-        if vars(owner).get(name) is wrapper:
-            setattr(owner, name, stock)
-
-    setattr(owner, name, wrapper)
-    undo.callback(restore)
+def _wrap(class_name: str, name: str, around: Method, module: ModuleType, undo: ExitStack) -> None:
+    undo.callback(replace(getattr(module, class_name), name, wrapping(around)))
 
 
 def install() -> Callable[[], None]:
     """Imports neither Inductor nor Triton. Returns the function that undoes it."""
     undo = ExitStack()
     for module, class_name, name, around in _PLACES:
-        undo.callback(when_imported(module, functools.partial(_wrap, undo, class_name, name, around)))
+        patch_point(undo, module, "the note on Triton's shared memory", partial(_wrap, class_name, name, around))
     return undo.close

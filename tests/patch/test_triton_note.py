@@ -9,14 +9,14 @@ from torch._dynamo.exc import BackendCompilerFailed, ShortenTraceback
 from torch._inductor.exc import InductorError
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
+import safeops
 from safeops.patch import triton_note
 
 
 @pytest.fixture
 def installed():
-    undo = triton_note.install()
-    yield undo
-    undo()
+    with safeops.patch_torch():
+        yield
     torch._dynamo.reset()
 
 
@@ -84,5 +84,5 @@ def test_undo_restores_stock():
 
 
 def test_installing_imports_no_compiler():
-    code = "import sys; from safeops.patch import triton_note; triton_note.install(); sys.exit('torch' in sys.modules)"
+    code = "import sys, safeops; safeops.patch_torch(); assert not {'torch._inductor', 'triton'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
