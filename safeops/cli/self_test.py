@@ -61,6 +61,12 @@ def _guarded(table: Tensor, ids: Tensor) -> Tensor:
     return table.gather(0, ids[:, None]) + table[ids]
 
 
+def _unguarded(table: Tensor, ids: Tensor) -> Tensor:
+    """The same without an index, so that the patch has no part in its own reference."""
+    rows = (ids[:, None] == torch.arange(_ROWS, device=ids.device)).to(table.dtype) @ table
+    return rows[:, :1] + rows
+
+
 _CASES = {
     "embedding": _Case(lambda x, ids: safeops.embedding(ids, x), lambda x, ids: functional.embedding(ids, x)),
     "index_select": _Case(lambda x, ids: safeops.index_select(x, 0, ids), _select),
@@ -84,8 +90,7 @@ def self_test(device: str) -> Iterator[tuple[str, str | None]]:
     for name, case in _CASES.items():
         yield name, _problem(case, device)
     with safeops.patch_torch():
-        # The patched ops are stock's own, so their reference is the same code on the CPU.
-        problem = _problem(_Case(_guarded, lambda x, ids: _guarded(x.cpu(), ids.cpu()).to(x.device)), device)
+        problem = _problem(_Case(_guarded, _unguarded), device)
     yield "patch_torch", problem
 
 
