@@ -44,10 +44,11 @@ class Kernel:
 
 
 def find_tool(name: str) -> str | None:
-    """Looks in NVIDIA's PyPI packages first, then in a toolkit."""
-    packaged = sorted(Path(sysconfig.get_path("platlib")).glob("nvidia/*/bin"))
-    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-    return shutil.which(name, path=os.pathsep.join(map(str, [*packaged, os.environ.get("PATH", ""), toolkit])))
+    """A toolkit's own comes before that of NVIDIA's PyPI packages, which may not read what an older nvcc wrote."""
+    toolkits = [f"{os.environ[home]}/bin" for home in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(home)]
+    packaged = map(str, Path(sysconfig.get_path("platlib")).glob("nvidia/*/bin"))
+    folders = [*toolkits, os.environ.get("PATH", ""), "/usr/local/cuda/bin", *packaged]
+    return shutil.which(name, path=os.pathsep.join(folders))
 
 
 def run_tool(name: str, *arguments: str | Path, cwd: str | None = None) -> str:
