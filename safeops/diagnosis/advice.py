@@ -10,6 +10,7 @@ from safeops.diagnosis.sighting import Number
 class Advice(NamedTuple):
     cause: str
     fix: str
+    subject: tuple[str, str] | None = None  # What the index is and what it is outside of, if the rule knows better.
 
 
 # A rule returns None unless it recognises the mistake. Its name is the diagnosis's `kind`.

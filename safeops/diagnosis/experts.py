@@ -30,7 +30,16 @@ def top_k_weights_by_expert(facts: Facts) -> Advice | None:
         f"which needs {experts}",
         "spread them first: weights.new_zeros(tokens, num_experts).scatter(1, expert_indices, weights); "
         "or index them by top-k slot instead of expert id",
+        ("expert id", "the columns of the routing weights"),
     )
+
+
+def expert_id_inline(facts: Facts) -> Advice | None:
+    counts = facts.module.numbers.get("num_experts") == facts.high or facts.config.find(_EXPERT_COUNT, facts.high)
+    if not (routes_to_experts(facts) and (counts or facts.in_code(r"expert_(id|ind)|selected_experts"))):
+        return None
+    advice = global_expert_ids(facts) or expert_sentinel(facts) or router_disagrees(facts)
+    return advice._replace(subject=("expert id", "the layer's experts"))
 
 
 def expert_sentinel(facts: Facts) -> Advice | None:
@@ -38,11 +47,13 @@ def expert_sentinel(facts: Facts) -> Advice | None:
         return None
     if _repeats_an_expert(facts) and facts.value != -1 and facts.sighting.greatest_valid == 0:
         return None
+    fix = "route those slots to expert 0 with weight 0"
+    if facts.sighting.op == "moe_gather":
+        fix += f", or declare it: moe_gather(..., ignore={facts.value})"
     return Advice(
         f"{facts.value} is likely the sentinel with which expert parallelism marks a dropped token or another rank's "
         f"expert; otherwise the router has more outputs than num_experts ({facts.high}), or {_SWAPPED}",
-        f"declare it with moe_gather(..., ignore={facts.value}), or route those slots to expert 0 with weight 0; "
-        "if it is no sentinel, make the router and the experts agree on num_experts",
+        f"{fix}; if it is no sentinel, make the router and the experts agree on num_experts",
     )
 
 

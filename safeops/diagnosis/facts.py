@@ -58,6 +58,11 @@ class TokenizerFacts:
         """len(tokenizer), which is less than `size` if its ids have gaps."""
         return self.base_size + sum(index >= self.base_size for index in self.added)
 
+    @property
+    def plain_size(self) -> int:
+        """Without the added tokens at the end of its base vocabulary either, where some tokenizers save them."""
+        return next((index + 1 for index in reversed(range(self.base_size)) if index not in self.added), 0)
+
 
 @dataclass(frozen=True)
 class GenerationFacts:

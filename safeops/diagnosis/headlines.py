@@ -6,7 +6,7 @@ from typing import NamedTuple
 from safeops.diagnosis.advice import counted, number
 from safeops.diagnosis.facts import Facts
 from safeops.diagnosis.offsets import offset_flaw
-from safeops.diagnosis.topics import ROTARY, Topic
+from safeops.diagnosis.topics import Topic
 
 
 class Headline(NamedTuple):
@@ -42,7 +42,7 @@ _REALS = {
 }
 
 
-def headline(facts: Facts, topic: Topic) -> Headline:
+def headline(facts: Facts, topic: Topic, subject: tuple[str, str] | None) -> Headline:
     seen = facts.sighting
     if topic == "values":
         return _of_value(facts)
@@ -50,11 +50,12 @@ def headline(facts: Facts, topic: Topic) -> Headline:
         return Headline(f"offset {facts.value} given to {seen.op} {offset_flaw(facts)}", "offset")
     if topic == "counts":
         what = "repeat count" if seen.op == "repeat_interleave" else "index"
-        return Headline(f"{what} {facts.value} is out of range in {seen.op} (valid: {seen.low or 0} or more)", "value")
+        flaw = "too low" if seen.low else "negative"
+        return Headline(f"{what} {facts.value} given to {seen.op} is {flaw} (valid: {seen.low or 0} or more)", "value")
     axis = f"dimension {seen.detail} of size {facts.high} in {_SPELLED.get(seen.op, seen.op)}"
     what, where, noun = _BY_TOPIC.get(topic) or _BY_OP.get(seen.op) or ("index", axis, "value")
-    if topic == "positions" and (facts.in_module(ROTARY) or facts.in_code(ROTARY)):
-        where = "the rotary cache"
+    if subject:
+        (what, where), noun = subject, subject[0].split()[-1]
     return Headline(f"{what} {facts.value} is outside {where} ({_valid(facts)})", noun)
 
 

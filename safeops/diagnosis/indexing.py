@@ -3,12 +3,13 @@
 from itertools import pairwise
 
 from safeops.diagnosis import dtypes, experts
-from safeops.diagnosis.advice import Advice, looks_one_based
+from safeops.diagnosis.advice import Advice, config_field, looks_one_based
 from safeops.diagnosis.facts import Facts
-from safeops.diagnosis.topics import READS, counts_up
+from safeops.diagnosis.topics import READS, VOCABULARY_FIELDS, counts_up
 from safeops.diagnosis.vocabulary import settings_holding
 
 _UNPAD = frozenset({"index_first_axis", "pad_input"})
+_TOKEN_IN_LOGITS = ("token id", "the vocabulary of the logits")
 _ACCUMULATES = frozenset({"scatter_add", "scatter_reduce", "index_add", "index_reduce"})
 
 # Logits processors that index the scores with a setting, by what their code is called.
@@ -37,6 +38,7 @@ def penalised_token(facts: Facts) -> Advice | None:
         f"a penalty such as repetition_penalty looks up every id of the prompt in the scores, and {facts.value} has no "
         f"logit among the {facts.high} (vocab_size): likely an input-only token, such as an image placeholder",
         f"penalise only ids from 0 to {facts.high - 1}, or turn the penalty off (repetition_penalty=1.0)",
+        _TOKEN_IN_LOGITS,
     )
 
 
@@ -50,16 +52,19 @@ def forced_token(facts: Facts) -> Advice | None:
         f"token id {facts.value} comes from {setting}, but the logits cover {facts.high} tokens (vocab_size): "
         "likely it was taken from another model or tokenizer",
         "set it to an id from this model's own tokenizer, or to None",
+        _TOKEN_IN_LOGITS,
     )
 
 
 def static_cache_full(facts: Facts) -> Advice | None:
-    if facts.sighting.op not in ("index_copy", "index_put") or not facts.in_code("cache") or facts.value < 0:
+    cached = facts.in_code("cache") or facts.in_module("cache")
+    if facts.sighting.op not in ("index_copy", "index_put", "scatter") or not cached or facts.value < 0:
         return None
     return Advice(
-        f"the static KV cache likely is full: it has {facts.high} slots (max_cache_len) and cache_position reaches "
+        f"the static KV cache is likely full: it has {facts.high} slots (max_cache_len) and cache_position reaches "
         f"{facts.greatest}",
         "make max_cache_len at least the prompt's length plus max_new_tokens, and call cache.reset() between requests",
+        ("cache position", "the cache"),
     )
 
 
@@ -82,6 +87,45 @@ def one_hot_class(facts: Facts) -> Advice | None:
     return Advice(
         f"num_classes is {facts.high} and the ids reach {facts.greatest}: likely they {source}",
         f"renumber them from 0, or pass num_classes={facts.greatest + 1} or more",
+    )
+
+
+def label_as_index(facts: Facts) -> Advice | None:
+    if not facts.in_code(r"label|target|class") or facts.config.find(VOCABULARY_FIELDS, facts.high):
+        return None
+    if facts.only(-1) or facts.only(255):
+        return Advice(
+            f"{facts.value} likely marks labels to ignore, but {facts.sighting.op} has no ignore_index",
+            f"mask = labels != {facts.value}; index with labels.masked_fill(~mask, 0), and multiply the result by mask",
+        )
+    if facts.value < 0:
+        return None
+    field = facts.config.find("num_labels", facts.high, facts.high - 1)  # Detectors add a class for "no object".
+    return Advice(
+        f"labels reach {facts.greatest} and there are {facts.high} classes"
+        f"{f' ({config_field(facts, field)})' if field else ''}: likely they count from 1, have gaps, or belong to a "
+        "larger label set or vocabulary",
+        f"renumber the labels from 0, or make num_labels (num_classes, vocab_size) at least {facts.greatest + 1}",
+    )
+
+
+def timestep_past_schedule(facts: Facts) -> Advice | None:
+    if not facts.in_code(r"timestep|alphas|sigmas|betas") or facts.value < 0:
+        return None
+    return Advice(
+        f"the noise schedule has {facts.high} steps and the timesteps reach {facts.greatest}: likely they count "
+        "from 1, or were drawn for another num_train_timesteps",
+        f"draw them with torch.randint(0, {facts.high}, ...), whose upper end is excluded",
+    )
+
+
+def edge_to_missing_node(facts: Facts) -> Advice | None:
+    if not facts.in_code(r"(?<![a-z])(edge|node)") or facts.value < 0:
+        return None
+    return Advice(
+        f"edge_index likely names node {facts.greatest} and there are {facts.high}: the nodes count from 1, or were "
+        "filtered or added without renumbering the edges",
+        "renumber edge_index from 0 to num_nodes - 1, or size the tensor by num_nodes = edge_index.max() + 1",
     )
 
 
@@ -145,7 +189,7 @@ def unpool_size(facts: Facts) -> Advice | None:
 def id_without_logit(facts: Facts) -> Advice | None:
     if facts.sighting.op not in ("gather", "scatter", "index", "index_put") or facts.sighting.detail == 0:
         return None
-    if not (facts.in_code(r"logit|log_?p|scores|softmax") or facts.config.find("vocab_size", facts.high)):
+    if not (facts.in_code(r"logit|log_?p|scores|softmax") or facts.config.find(VOCABULARY_FIELDS, facts.high)):
         return None
     return Advice(
         f"the scores have {facts.high} columns and the ids reach {facts.greatest}: likely a token that has no logit "
@@ -159,8 +203,8 @@ def destination_too_small(facts: Facts) -> Advice | None:
     if facts.sighting.op not in _ACCUMULATES:
         return None
     return Advice(
-        f"the destination has {facts.high} slots and the index reaches {facts.greatest}: likely its size (the number "
-        "of nodes, segments or classes) misses some ids, or the ids count from 1",
+        f"the destination has {facts.high} slots and the index reaches {facts.greatest}: likely its size (dim_size, "
+        "num_nodes, num_classes) misses some ids, or the ids count from 1",
         f"size it as index.max() + 1 ({facts.greatest + 1} here), or renumber the ids from 0",
     )
 
@@ -193,7 +237,11 @@ RULES = (
     static_cache_full,
     experts.top_k_weights_by_expert,
     one_hot_class,
+    experts.expert_id_inline,
     dtypes.wrapped_ids,
+    label_as_index,
+    timestep_past_schedule,
+    edge_to_missing_node,
     negative_index,
     unknown_sequence,
     unpool_size,

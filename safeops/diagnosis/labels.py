@@ -3,13 +3,14 @@
 from safeops.diagnosis import dtypes, tokens
 from safeops.diagnosis.advice import Advice, config_field, looks_one_based
 from safeops.diagnosis.facts import Facts
+from safeops.diagnosis.topics import VOCABULARY_FIELDS
 from safeops.diagnosis.vocabulary import extended_tokenizer, just_past_the_end, larger_tokenizer, resize
 
 _VOID = 255
 
 
 def labels_are_tokens(facts: Facts) -> bool:
-    if facts.role == "tokens" or facts.config.find(r"(?!type_)\w*vocab_size", facts.high):
+    if facts.role == "tokens" or facts.config.find(VOCABULARY_FIELDS, facts.high):
         return True
     return facts.model.token_rows == facts.high or any(facts.high == t.base_size > 16 for t in facts.tokenizers)
 
@@ -100,10 +101,12 @@ def single_logit(facts: Facts) -> Advice | None:
 def one_based_labels(facts: Facts) -> Advice | None:
     if not looks_one_based(facts):
         return None
+    segments = facts.config.find("semantic_loss_ignore_index")
+    shift = "pass do_reduce_labels=True to the image processor" if segments else "subtract 1 from the labels"
     return Advice(
         f"the labels likely count from 1: the model has {facts.high} classes{_head(facts)}, the only bad label is "
         f"{facts.high}, and 0 does not occur. Otherwise the data has one more class",
-        f"subtract 1 from the labels; if 0 is a class too, {_widen(facts)}",
+        f"{shift}; if 0 is a class too, {_widen(facts)}",
     )
 
 

@@ -3,7 +3,7 @@
 from safeops.diagnosis import dtypes
 from safeops.diagnosis.advice import Advice, config_field
 from safeops.diagnosis.facts import Facts
-from safeops.diagnosis.topics import POSITION_FIELDS, ROTARY, counts_up
+from safeops.diagnosis.topics import POSITION_FIELDS, counts_up, is_rotary
 
 
 def negative_position(facts: Facts) -> Advice | None:
@@ -38,16 +38,16 @@ def generation_too_long(facts: Facts) -> Advice | None:
 
 
 def rotary_cache(facts: Facts) -> Advice | None:
-    if not (facts.in_module(ROTARY) or facts.in_code(ROTARY)):
+    # A cache of the model's full length is a position table like any other.
+    if not is_rotary(facts) or facts.config.find(POSITION_FIELDS, facts.high):
         return None
-    field = facts.config.find(POSITION_FIELDS, facts.high)
-    size = f" ({config_field(facts, field)})" if field else ""
     return Advice(
-        f"position_ids reach {facts.greatest} and the cos/sin cache has {facts.high} rows{size}: likely they keep "
+        f"position_ids reach {facts.greatest} and the cos/sin cache has {facts.high} rows: likely they keep "
         "counting across packed documents, or the cache was built for a shorter length (one sequence-parallel shard, "
         "a trimmed KV cache)",
         "restart position_ids at 0 for each document, or build the cache for position_ids.max() + 1 = "
-        f"{facts.greatest + 1} rows{'' if field else ' (max_position_embeddings)'}",
+        f"{facts.greatest + 1} rows (its max_position_embeddings or max_seq_len)",
+        ("position", "the rotary cache"),
     )
 
 
@@ -70,8 +70,11 @@ def sequence_too_long(facts: Facts) -> Advice:
     if facts.generation and not _is_seq2seq(facts):
         fix = f"truncate the prompt so that it and max_new_tokens together stay within {capacity} (truncation=True)"
     elif not facts.config.from_transformers:
-        fix = f"truncate the input to {capacity} tokens, or build the table for {length} positions"
-    return Advice(f"the sequence {'has' if sure else 'likely has'} {length} tokens. {_limit(facts)}", fix)
+        fix = f"truncate the input to {capacity} tokens, or build the table for a max_len of {length} or more"
+    if facts.sighting.shape[:1] == (1,) and length >= 2 * capacity:
+        fix += "; if it is packed documents, restart position_ids for each"
+    has = "has" if sure else "likely has"
+    return Advice(f"the sequence {has} {length} tokens, so its position_ids run out. {_limit(facts)}", fix)
 
 
 def _capacity(facts: Facts) -> int:
@@ -88,8 +91,8 @@ def _limit(facts: Facts) -> str:
     field = facts.config.find(rf"max_({side})_position\w*", facts.high, capacity)
     field = field or facts.config.find(POSITION_FIELDS, facts.high, capacity)
     if field is None:
-        rows = f" (num_embeddings is {facts.high})" if "num_embeddings" in facts.module.numbers else ""
-        return f"At most {capacity} fit in the position table{rows}"
+        size = "num_embeddings" if "num_embeddings" in facts.module.numbers else "length"
+        return f"At most {capacity} fit: the table's {size} (max_position_embeddings) is {facts.high}"
     limit = f"At most {capacity} fit: {config_field(facts, field)}"
     if first and facts.config.numbers[field] == facts.high:
         return f"{limit}, but positions start at {first}"

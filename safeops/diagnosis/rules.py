@@ -36,7 +36,7 @@ RULES: dict[Topic, tuple[Rule, ...]] = {
 
 def diagnose(facts: Facts) -> Diagnosis:
     topic = topic_of(facts)
-    text, noun = headline(facts, topic)
     rule, advice = next((rule, advice) for rule in RULES[topic] if (advice := rule(facts)))
+    text, noun = headline(facts, topic, advice.subject)
     kind = rule.__name__.replace("_", "-")
     return Diagnosis(printable(text), printable(advice.cause), printable(advice.fix), noun, kind)

@@ -36,7 +36,8 @@ def box_not_normalised(facts: Facts) -> Advice | None:
         return None
     if facts.value < 0:
         return Advice(
-            "a bbox likely has a negative coordinate, or swapped corners that make its width or height negative",
+            "a bbox likely has a negative coordinate, or swapped corners that make its width or height negative; "
+            f"the tables start at 0, and {config_field(facts, field)}",
             "give each bbox as (x0, y0, x1, y1) with 0 <= x0 <= x1 <= 1000 and 0 <= y0 <= y1 <= 1000",
         )
     return Advice(

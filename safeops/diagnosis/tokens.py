@@ -1,12 +1,13 @@
 """Token ids outside the embedding table."""
 
 from safeops.diagnosis import dtypes
-from safeops.diagnosis.advice import Advice, listed, quoted
+from safeops.diagnosis.advice import Advice, config_field, listed, quoted
 from safeops.diagnosis.facts import Facts, TokenizerFacts
 from safeops.diagnosis.vocabulary import (
     extended_tokenizer,
     fitting_tokenizer,
     is_models_own,
+    is_plain_table,
     just_past_the_end,
     larger_tokenizer,
     resize,
@@ -31,9 +32,11 @@ def added_token(facts: Facts) -> Advice | None:
 
 def special_id(facts: Facts) -> Advice | None:
     settings = settings_holding(facts)
-    if settings is None or (facts.value >= 0 and larger_tokenizer(facts) and not facts.generation):
+    if settings is None:
         return None
     cause = f"{facts.value} is the value of {settings}, and the table has only {facts.high} rows"
+    if facts.value >= 0 and (larger := larger_tokenizer(facts)):
+        cause += f"; it likely comes from {_described(larger)}, which is larger than this model's"
     if any(f"{kind}_token" in settings for kind in ("image", "video", "audio")):
         return Advice(
             f"{cause}: the placeholder reached the table instead of being replaced by features",
@@ -68,7 +71,8 @@ def negative_padding(facts: Facts) -> Advice | None:
         return None
     return Advice(
         "-1 is likely padding, or a marker for unknown tokens; every id is looked up, even where attention_mask is 0",
-        "pad input_ids with tokenizer.pad_token_id (any valid id will do under the mask) and keep the attention_mask",
+        "pad input_ids with tokenizer.pad_token_id (the table's padding_idx, or any valid id under the mask), "
+        "and keep the attention_mask",
     )
 
 
@@ -79,6 +83,27 @@ def negative_placeholder(facts: Facts) -> Advice | None:
         f"no tokenizer makes negative ids: {facts.value} is likely a placeholder (for an image, say) or a padding "
         "value that was not replaced before the lookup",
         "pass the images or other inputs that replace it, or put tokenizer.pad_token_id in its place in input_ids",
+    )
+
+
+def sharded_table(facts: Facts) -> Advice | None:
+    field = facts.config.find("vocab_size")
+    whole = facts.config.numbers[field] if field else 0
+    if field is None or facts.high == 0 or whole % facts.high or not facts.high <= facts.greatest < whole:
+        return None
+    return Advice(
+        f"{config_field(facts, field)} but this table has {facts.high} rows: likely it is one tensor-parallel shard "
+        "that was given global ids, or the table was replaced or trimmed",
+        "on a shard, subtract its first id and mask the ids of other shards; otherwise restore the whole table",
+    )
+
+
+def assistant_vocabulary(facts: Facts) -> Advice | None:
+    if facts.generation is None or "assistant_model" not in facts.generation.passed:
+        return None
+    return Advice(
+        "likely the model and its assistant_model have different vocabularies, and one drafted a token the other lacks",
+        "use an assistant with the same tokenizer and vocab_size, or pass tokenizer= and assistant_tokenizer=",
     )
 
 
@@ -129,6 +154,12 @@ def ids_from_elsewhere(facts: Facts) -> Advice | None:
 def likely_added_token(facts: Facts) -> Advice | None:
     if not just_past_the_end(facts):
         return None
+    if is_plain_table(facts):
+        return Advice(
+            f"the id is just past the table's {facts.high} rows: likely its vocab_size leaves out padding, unknown or "
+            "added tokens, or the ids count from 1",
+            f"{resize(facts)}: the highest id + 1, which is at least {facts.greatest + 1}",
+        )
     return Advice(
         f"the id is just past the table's {facts.high} rows (vocab_size): likely a token was added to the tokenizer "
         "without a resize; otherwise the tokenizer is another model's",
@@ -162,8 +193,8 @@ def _load_own(facts: Facts) -> str:
 
 def _use_own(facts: Facts) -> str:
     fix = f"{_load_own(facts)}; a larger table would only hide the mismatch"
-    size = "vocab_size" if facts.config.numbers or not facts.module.class_name else "num_embeddings"
-    return f"{fix}. To train from scratch, build the model with {size}=len(tokenizer)"
+    part = "table with num_embeddings" if is_plain_table(facts) else "model with vocab_size"
+    return f"{fix}. To train from scratch, build the {part}=len(tokenizer)"
 
 
 RULES = (
@@ -176,6 +207,8 @@ RULES = (
     labels_as_input,
     negative_padding,
     negative_placeholder,
+    sharded_table,
+    assistant_vocabulary,
     table_smaller_than_own_tokenizer,
     foreign_tokenizer,
     dtypes.wrapped_marker,

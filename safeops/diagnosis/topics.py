@@ -10,8 +10,9 @@ Topic = Role | Literal["table", "labels", "experts", "offsets", "values", "count
 LOOKUPS = frozenset({"embedding", "embedding_bag", "embedding_renorm_"})
 READS = frozenset({"index", "gather", "index_select", "take"})
 POSITION_FIELDS = r"(max|n|num)_(?!2d|rel)\w*position\w*|n_ctx|block_size|context_length|max_seq(uence)?_len(gth)?"
-ROTARY = r"rotary|rope(?![a-z])|\b_?(cos|sin)(_cached|_cache)?\[|sincos|cos_sin|freqs"
+VOCABULARY_FIELDS = r"(?!type_)\w*vocab_size\w*"
 
+_ROTARY = r"rotary|rope(?![a-z])|\b_?(cos|sin)(_cached|_cache)?\[|sincos|cos_sin|freqs"
 _LOSSES = frozenset({"nll_loss", "multi_margin_loss"})
 _POSITION_TABLE = r"position|(?<![a-z])(w?pe|pos)(?![a-z])|pos_?(emb|enc)"
 _NOT_SEQUENCE_POSITIONS = r"(?<![a-z])(rel|relative|[xyhw]|row|column|tag|tags|tile)_"
@@ -34,7 +35,8 @@ def topic_of(facts: Facts) -> Topic:
         return "experts"
     if seen.op in LOOKUPS:
         return _table_topic(facts)
-    return "positions" if seen.op in READS and _reads_positions(facts) else "index"
+    # -100 is a label wherever it turns up.
+    return "positions" if seen.op in READS and facts.value != -100 and _reads_positions(facts) else "index"
 
 
 def counts_up(facts: Facts) -> bool:
@@ -43,12 +45,21 @@ def counts_up(facts: Facts) -> bool:
     return len(around) > 3 and all(after == before + 1 for before, after in pairwise(around))
 
 
+def is_rotary(facts: Facts) -> bool:
+    return facts.in_module(_ROTARY) or facts.in_code(_ROTARY)
+
+
 def _table_topic(facts: Facts) -> Topic:
     if facts.in_module(r"token_?type") or (facts.in_module(r"segment|seg_emb") and facts.high <= 3):
         return "token_types"
     if facts.in_module(_POSITION_TABLE):
         return "positions" if _holds_sequence_positions(facts) else "table"
-    if facts.in_module(_TOKEN_TABLE) or facts.config.find(r"(?!type_)\w*vocab_size", facts.high):
+    if facts.config.find(VOCABULARY_FIELDS, facts.high):
+        return "tokens"
+    # In transformers the input table is known for sure, and its other "tokens" are codebooks and the like.
+    if facts.config.from_transformers:
+        return "positions" if facts.in_code("position_ids") else "table"
+    if facts.in_module(_TOKEN_TABLE):
         return "tokens"
     if facts.in_code(r"position_ids"):
         return "positions"
@@ -65,7 +76,7 @@ def _holds_sequence_positions(facts: Facts) -> bool:
 
 
 def _reads_positions(facts: Facts) -> bool:
-    if facts.in_module(ROTARY) or facts.in_code(ROTARY):
+    if is_rotary(facts):
         return True
     if facts.in_module(_POSITION_TABLE) and _holds_sequence_positions(facts):
         return True

@@ -76,7 +76,7 @@ def non_finite_logits(facts: Facts) -> Advice | None:
         return None
     if math.isinf(facts.sighting.value):
         return Advice(
-            "a weight is inf: likely exp(logits) overflowed, or logits were passed in place of probabilities",
+            "a weight is inf: likely exp(logits) overflowed, as it soon does in float16, or logits were passed as is",
             "sample from torch.softmax(logits.float(), dim=-1)",
         )
     return Advice(
@@ -147,7 +147,7 @@ def logits_as_probabilities(facts: Facts) -> Advice | None:
 
 def negative_rate(facts: Facts) -> Advice:
     return Advice(
-        f"{facts.sighting.op} likely got a raw network output, a log-rate or normalised data",
+        f"the value is negative: {facts.sighting.op} likely got a raw network output, a log-rate or normalised data",
         "make it non-negative first, with exp, softplus or clamp(min=0)",
     )
 

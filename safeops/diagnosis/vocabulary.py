@@ -1,5 +1,7 @@
 """Weighs the tokenizers at hand against the table, and words a resize so that it is the right one."""
 
+import re
+
 from safeops.diagnosis.advice import listed
 from safeops.diagnosis.facts import Facts, TokenizerFacts
 
@@ -9,19 +11,19 @@ _MOST_PADDING = 0.25
 
 def extended_tokenizer(facts: Facts) -> TokenizerFacts | None:
     """One whose own vocabulary fits the table, and whose added tokens are the bad ids."""
-    return _best(facts, [t for t in facts.tokenizers if t.base_size <= facts.high and facts.only(*t.added)])
+    return _best(facts, [t for t in facts.tokenizers if t.plain_size <= facts.high and facts.only(*t.added)])
 
 
 def larger_tokenizer(facts: Facts) -> TokenizerFacts | None:
     """One that can have made the bad ids because its own vocabulary is larger than the table."""
-    return _best(facts, [t for t in facts.tokenizers if t.base_size > facts.high and facts.greatest < t.size])
+    return _best(facts, [t for t in facts.tokenizers if t.plain_size > facts.high and facts.greatest < t.size])
 
 
 def fitting_tokenizer(facts: Facts) -> TokenizerFacts | None:
     """One that has about the table's size, or comes from the model's checkpoint."""
     least = facts.high * (1 - _MOST_PADDING)
     fitting = [
-        t for t in facts.tokenizers if is_models_own(facts, t) or (least <= t.size and t.base_size <= facts.high)
+        t for t in facts.tokenizers if is_models_own(facts, t) or (least <= t.size and t.plain_size <= facts.high)
     ]
     return _best(facts, fitting)
 
@@ -42,18 +44,26 @@ def just_past_the_end(facts: Facts) -> bool:
     return facts.high <= facts.least and facts.greatest < facts.high + max(16, facts.high // 32)
 
 
+def is_plain_table(facts: Facts) -> bool:
+    """Whether the user built the table themselves, outside a transformers model."""
+    return not facts.config.from_transformers and facts.role is None
+
+
 def resize(facts: Facts, rows: str = "len(tokenizer)") -> str:
-    if not facts.config.from_transformers and facts.module.class_name:
+    if is_plain_table(facts):
         return f"build the table with num_embeddings={rows}, and the output layer to match"
     if facts.model.resizable is None:
         return f"give this table {rows} rows; resize_token_embeddings only reaches the model's input embeddings"
     call = f"{facts.model.resizable}.resize_token_embeddings({rows})"
     if not facts.model.adapter:
         return call
+    if re.search(r"\.(modules_to_save|original_module)\b", facts.module.name):
+        return f"{call} before adding the adapter"
     table = facts.own_name if facts.sighting.op == "embedding" and facts.own_name else "embed_tokens"
     return (
         f"{call} before adding the adapter. Under {facts.model.adapter} the new rows stay frozen unless you make them "
-        f'trainable: modules_to_save=["{table}"] (and an untied lm_head), or trainable_token_indices'
+        f"trainable: trainable_token_indices=list(range({facts.high}, {rows})) in the adapter's config, or "
+        f'modules_to_save=["{table}"], with the lm_head if the model is to produce them'
     )
 
 

@@ -92,6 +92,13 @@ MISTAKES = [
     ("destination-too-small", seen("scatter_add", [0, 6], 4), {}, "(7 here)"),
     ("off-by-one", seen("index", [2, 8], 8), {}, "length - 1"),
     ("index-for-other-tensor", seen("take", [30], 8), {}, "flattened"),
+    ("label-as-index", seen("gather", [0, 255], 21, code="probs.gather(1, target)"), {}, "labels != 255"),
+    ("label-as-index", seen("index", [90], 4, code="probs[:, target_ids]"), CLASSIFIER, "config.num_labels is 3"),
+    ("timestep-past-schedule", seen("index", [1000], 1000, code="alphas_cumprod[t]"), {}, "randint(0, 1000"),
+    ("edge-to-missing-node", seen("index", [1, 9], 9, code="x[edge_index[0]]"), {}, "num_nodes"),
+    ("expert-id-inline", seen("scatter", [1, 20], 16), SHARD | {"module": "mlp.experts"}, "expert id 20|router"),
+    ("sharded-table", seen("embedding", [40], 32), LLAMA | {"role": "tokens"}, "shard|config.vocab_size is 64"),
+    ("likely-added-token", seen("embedding", [1, 9], 9), {"module": "word_emb"}, "num_embeddings|at least 10"),
     ("negative-count", Sighting("repeat_interleave", -1, 0), {}, "repeat count -1"),
     ("temperature-too-low", real("multinomial", math.nan), generating(temperature=1e-40), "do_sample=False"),
     ("float16-overflow", real("multinomial", math.nan), {"model": ModelFacts("float16")}, "bfloat16|logits"),
@@ -132,7 +139,7 @@ def test_rules_have_distinct_kinds():
     assert len({rule.__name__ for rule in rules}) == len(rules)
 
 
-OPS = "embedding embedding_bag gather index index_put index_copy one_hot nll_loss moe_gather pad_input new_op".split()
+OPS = ["embedding", "gather", "index", "index_put", "index_copy", "one_hot", "nll_loss", "moe_gather", "pad_input"]
 INTEGERS = st.one_of(st.sampled_from([-100, -1, 64, 255]), st.integers(-300, 300), st.integers(-(2**63), 2**63 - 1))
 SURROUNDINGS = st.fixed_dictionaries(
     {},

@@ -34,6 +34,10 @@ def test_added_tokens_that_outgrow_the_padding_need_a_resize():
     assert lookup([66], 66, tokenizers=(tokenizer(64, "a", "b", "c"),)).fix == RESIZE
 
 
+def test_a_special_token_saved_at_the_end_of_the_base_vocabulary_counts_as_added():
+    assert lookup([64], 64, tokenizers=(replace(tokenizer(65), added={64: "[PAD]"}),)).fix == RESIZE
+
+
 def test_gaps_in_the_ids_need_more_rows_than_the_tokenizers_length():
     sparse = replace(tokenizer(64), size=101, added={100: "<end>"})
     assert lookup([100], 64, tokenizers=(sparse,)).fix == "model.resize_token_embeddings(101)"

@@ -9,6 +9,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import safeops
+from safeops.faults.evidence.tokenizers import live_tokenizers
 
 ROWS = 64
 
@@ -60,7 +61,8 @@ def words(size=ROWS, **options):
 
 def forget_other_tests():
     """A caught error keeps its test's tokenizers alive in a cycle, and they would count as evidence."""
-    gc.collect()
+    if live_tokenizers():
+        gc.collect()
 
 
 def fault(action, *arguments, **keywords):

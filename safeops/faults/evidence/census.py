@@ -76,7 +76,7 @@ def _search(class_ids: dict[int, int], generations: tuple[tuple[int, ...], ...])
     # The three steps run inside one C call, so that no other thread runs while every object is held: a second
     # reference to a tuple that a thread is still building would fail it with a SystemError.
     heap: list[Any] = []
-    fill = filter(None, map(heap.extend, starmap(gc.get_objects, generations)))
+    fill: Iterable[Any] = filter(None, map(heap.extend, starmap(gc.get_objects, generations)))
     pick = compress(heap, map(class_ids.__contains__, map(id, map(type, heap))))
-    release = iter(heap.clear, None)
+    release: Iterable[Any] = iter(heap.clear, None)
     return {id(found): found for found in list(chain(fill, pick, release))}

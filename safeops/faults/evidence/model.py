@@ -67,7 +67,8 @@ def _first_position(modules: list[nn.Module]) -> int:
     """OPT and its kin add an `offset`; RoBERTa and its kin count on from the position table's padding_idx."""
     table = vars(modules[-1])["_modules"].get("position_embeddings") or modules[-1]
     numbers = _numbers(table)
-    return numbers.get("offset", numbers.get("padding_idx", -1) + 1)
+    is_table = "weight" in vars(table)["_parameters"]
+    return numbers.get("offset", numbers.get("padding_idx", -1) + 1 if is_table else 0)
 
 
 def _input_table(owner: Any) -> nn.Module | None:

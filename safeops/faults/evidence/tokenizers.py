@@ -37,16 +37,22 @@ def text_around(sighting: Sighting, tokenizer: Any, size: int) -> str | None:
     def decode(ids: Sequence[Number]) -> str:
         return str(tokenizer.decode([int(index) for index in ids if 0 <= index < size]))
 
-    at, ids = sighting.around_at, sighting.around
-    token = decode([sighting.value])
-    before = decode(ids[max(0, at - _TOKENS_BEFORE) : at])
-    after = decode(ids[at + 1 : at + 1 + _TOKENS_AFTER])
-    if not (before or after):
+    at, ids = sighting.around_at, sighting.around or (sighting.value,)
+    start, end = max(0, at - _TOKENS_BEFORE), at + 1 + _TOKENS_AFTER
+    token, before = decode([sighting.value]), decode(ids[start:at])
+    through, whole = decode(ids[start : at + 1]), decode(ids[start:end])
+    if whole == token:
         return quoted(token) if token else None
-    if at > _TOKENS_BEFORE or len(before) > _CHARACTERS_BEFORE:
+    # Only decoding them together gives the right spaces, unless a cut falls inside a character.
+    if token and through.startswith(before) and whole.startswith(through):
+        piece, after = through[len(before) :].lstrip(" "), whole[len(through) :]
+        before = through[: len(through) - len(piece)]
+    else:
+        piece, after = token or str(sighting.value), f" {decode(ids[at + 1 : end]).strip(' ')}".rstrip(" ")
+        before = f"{before} ".lstrip(" ")
+    if start > 0 or len(before) > _CHARACTERS_BEFORE:
         before = "..." + before[-_CHARACTERS_BEFORE:]
-    if len(ids) > at + 1 + _TOKENS_AFTER or len(after) > _CHARACTERS_AFTER:
+    if end < len(ids) or len(after) > _CHARACTERS_AFTER:
         after = after[:_CHARACTERS_AFTER] + "..."
-    marked = f">>{token[:_CHARACTERS_AFTER] or sighting.value}<<"
-    text = " ".join(filter(None, (before.rstrip(" "), marked, after.lstrip(" "))))
-    return printable(f'{quoted(token) if token else f"id {sighting.value}"} in "{text}"')
+    name = quoted(token) if token else f"id {sighting.value}"
+    return printable(f'{name} in "{before}>>{piece[:_CHARACTERS_AFTER]}<<{after}"')
