@@ -10,27 +10,25 @@ from safeops import _native
 from safeops.faults.launching import launch
 from safeops.ops.registry import define
 
-_TILE = _native.unpad_tile
-
 
 def _plan_like(mask: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     batch, length = mask.shape
-    tiles = batch * torch.sym_max((length + _TILE - 1) // _TILE, 1)
     return (
         mask.new_empty(batch * length, dtype=torch.int64),
         mask.new_empty(batch * length, dtype=torch.int32),
         mask.new_empty(batch + 1, dtype=torch.int32),
         mask.new_empty(batch, dtype=torch.int32),
-        mask.new_empty(3 + tiles, dtype=torch.int64),
+        mask.new_empty(2, dtype=torch.int64),
     )
 
 
 @define("(Tensor mask, Tensor? unused) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", _plan_like)
 def plan_unpad(mask: Tensor, unused: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """indices (only the first `total` are set), their inverse, cu_seqlens, seqused, and (total, longest, scratch)."""
-    plan = _plan_like(mask)
-    _native.plan_unpad(mask, unused, *plan)
-    return plan
+    """indices (only the first `total` are set), their inverse, cu_seqlens, seqused, and (total, longest)."""
+    plan, (batch, length) = _plan_like(mask), mask.shape
+    scratch = plan[0].new_empty(3 + batch * max(-(-length // _native.unpad_tile), 1))
+    _native.plan_unpad(mask, unused, *plan[:4], scratch)
+    return *plan[:4], scratch[:2]
 
 
 class Unpadding(NamedTuple):
@@ -47,7 +45,7 @@ _inverses = WeakIdKeyDictionary()
 def unpadding(mask: Tensor, unused: Tensor | None = None) -> Unpadding:
     """Waits for the device once."""
     indices, inverse, cu_seqlens, seqused, summary = plan_unpad(_as_integers(mask), _as_integers(unused))
-    total, longest = summary[:2].tolist()
+    total, longest = summary.tolist()
     indices = indices[:total]
     if not torch.compiler.is_compiling() and not indices.is_inference():  # Only a version shows a later write.
         _inverses[indices] = indices._version, inverse
