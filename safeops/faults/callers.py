@@ -1,9 +1,11 @@
 """Python's side of the native stack walk: whose code a frame runs, and the numbers that stand for code and modules."""
 
 import enum
+import functools
 import itertools
 import linecache
 import os
+import re
 import sysconfig
 import weakref
 from collections.abc import Iterable
@@ -30,10 +32,15 @@ _FRAMEWORK_FOLDERS = (OWN_FOLDER, os.path.dirname(torch.__file__) + os.sep)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _MODEL_LIBRARIES = {"transformers", "peft", "accelerate", "deepspeed", "trl", "liger_kernel"}
 _GENERATED = ("<frozen ", "<eval_with_key>", "<torch_dynamo")
+_INDUCTOR_OUTPUT = re.compile(r"/[a-z2-7]{2}/c[a-z2-7]{51}\.py$")  # Wherever its cache is.
+
+# For each file that holds a Dynamo graph's Python: the fields of a Site for each of its lines.
+graph_places: dict[str, dict[int, tuple[tuple[str, object], ...]]] = {}
 
 
+@functools.lru_cache(maxsize=1024)
 def author_of(file: str) -> Author:
-    if file.startswith(_FRAMEWORK_FOLDERS + _GENERATED) or "/torchinductor_" in file:
+    if file.startswith(_FRAMEWORK_FOLDERS + _GENERATED) or _INDUCTOR_OUTPUT.search(file):
         return Author.FRAMEWORK
     parts = PurePath(file).parts
     for folder, package in itertools.pairwise(parts):
@@ -53,7 +60,7 @@ _modules: dict[int, weakref.ref[torch.nn.Module]] = {}
 def _classify(code: CodeType) -> tuple[int, int]:
     number = next(_function_numbers)
     _code[number] = code
-    return number, author_of(code.co_filename)
+    return number, Author.OTHER_LIBRARY if code.co_filename in graph_places else author_of(code.co_filename)
 
 
 def _enrol(module: torch.nn.Module) -> int:
@@ -66,6 +73,10 @@ def _enrol(module: torch.nn.Module) -> int:
     modules[serial] = weakref.ref(module, forget)
     serials[address] = serial
     return serial
+
+
+def serial_of(module: torch.nn.Module) -> int:
+    return _serials.get(id(module)) or _enrol(module)
 
 
 def line_at(function: int, instruction: int) -> Line | None:

@@ -16,7 +16,10 @@ def is_capturing() -> bool:
 def note_replay() -> None:
     global _replayer
     if _captured.devices():
-        _replayer = current().strand
+        if (
+            torch._C._current_graph_task_id() < 0
+        ):  # A compiled backward replays on autograd's thread, which has no gate.
+            _replayer = current().strand
         _follow_current_streams()
 
 

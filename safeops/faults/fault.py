@@ -10,10 +10,10 @@ import torch
 
 from safeops.diagnosis.sighting import Line, Sighting
 from safeops.diagnosis.text import printable
-from safeops.faults.callers import modules_numbered
+from safeops.faults.callers import modules_numbered, serial_of
 from safeops.faults.errors import IndexOutOfRangeError, InvalidValueError, SafeOpsError
-from safeops.faults.records import Record, sighting_of
-from safeops.faults.sites import site_numbered
+from safeops.faults.places import with_traced_modules
+from safeops.faults.records import Record, sighting_of, site_of
 
 _SHOWN_ROWS = 10
 
@@ -121,9 +121,7 @@ def _rank() -> int | None:
 def read_fault(record: Record, *, progress: Progress | None, generation: Mapping[str, object] | None) -> Fault:
     from safeops.faults.evidence import investigate  # The rules load at the first fault; most runs have none.
 
-    sighting, modules = sighting_of(record), modules_numbered(record["modules"])
-    if modules and (path := site_numbered(record["site"]).module_path) is not None:
-        modules = [*_descend(modules[0], path), *modules]
+    sighting, modules = sighting_of(record), with_traced_modules(modules_numbered(record["modules"]), site_of(record))
     found = investigate(sighting, modules, generation)
     step = rows = None
     if progress is not None:
@@ -142,14 +140,5 @@ def read_fault(record: Record, *, progress: Progress | None, generation: Mapping
         step=step,
         rank=_rank(),
         dataset_rows=rows,
-        serials=record["modules"],
+        serials=tuple(map(serial_of, modules)),
     )
-
-
-def _descend(module: torch.nn.Module, path: str) -> list[torch.nn.Module]:
-    """The modules along a dotted path, innermost first."""
-    found = [getattr(module, "_orig_mod", module)]
-    with suppress(AttributeError):
-        for name in filter(None, path.split(".")):
-            found.append(found[-1].get_submodule(name))
-    return found[::-1]

@@ -35,9 +35,10 @@ def launch(kernel: Callable[..., int], site: str, *operands: object) -> None:
         kernel(_watch_in_backward(number), *operands)
         return
     owner = current()
-    if _grad_enabled() or owner.differentiating or (not _forward_grad_enabled() and _in_recorded_function()):
+    training = _grad_enabled() or owner.differentiating or number & sites.TRAINING
+    if training or (not _forward_grad_enabled() and _in_recorded_function()):
         _trainer = owner
-        outcome = kernel((owner.ledgers[1], number + sites.TRAINING), *operands)
+        outcome = kernel((owner.ledgers[1], number | sites.TRAINING), *operands)
     else:
         outcome = kernel((owner.ledgers[0], number), *operands)
     if not outcome:
@@ -91,6 +92,9 @@ def _in_recorded_function() -> bool:
     return False
 
 
+_COMPILED_BACKWARD = ("_aot_autograd/runtime_wrappers.py", "_dynamo/compiled_autograd.py")
+
+
 def _watch_in_backward(number: int) -> tuple[Ledger, int] | None:
     """torch's own formulas and a checkpoint's recompute only meet indices that forward has checked."""
     written_by_someone = False
@@ -100,7 +104,9 @@ def _watch_in_backward(number: int) -> tuple[Ledger, int] | None:
             break
         if code.co_filename == torch.utils.checkpoint.__file__:
             return None
+        if code.co_filename.endswith(_COMPILED_BACKWARD) and not number & sites.IN_BACKWARD:
+            return None
         written_by_someone = written_by_someone or not code.co_filename.startswith(OWN_FOLDER)
     if not written_by_someone:
         return None
-    return (_trainer or current()).nearest_open().ledgers[1], number + sites.TRAINING + sites.IN_BACKWARD
+    return (_trainer or current()).nearest_open().ledgers[1], number | sites.TRAINING | sites.IN_BACKWARD

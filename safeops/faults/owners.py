@@ -13,6 +13,7 @@ from safeops.faults.fault import Fault, Progress, read_fault
 from safeops.faults.records import Record
 from safeops.faults.sites import IN_BACKWARD, TRAINING
 from safeops.faults.taints import Taint
+from safeops.faults.untraced import untraced
 
 _Member = TypeVar("_Member")
 
@@ -140,6 +141,7 @@ scope_owner: ContextVar[Owner | None] = ContextVar("safeops_scope", default=None
 _local = _Local()
 
 
+@untraced
 def current() -> Owner:
     owner = scope_owner.get() or _local.owner
     if owner is None:

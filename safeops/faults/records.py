@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from safeops.diagnosis.sighting import Number, Sighting
-from safeops.faults.callers import line_at
-from safeops.faults.sites import TRAINING, site_numbered
+from safeops.diagnosis.sighting import Line, Number, Sighting
+from safeops.faults.callers import author_of, graph_places, line_at
+from safeops.faults.sites import TRAINING, Site, site_numbered
 
 Record = dict[str, Any]
 
@@ -13,8 +13,19 @@ UNBOUNDED = 2**63 - 1
 _DTYPES = ("uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 
 
+def site_of(record: Record) -> Site:
+    """A launch from a graph's own Python has the place of that line."""
+    line = line_at(*record["inner"])
+    return site_numbered(record["site"], **dict(graph_places.get(line.file, {}).get(line.number, ()) if line else ()))
+
+
+def _user_line(traced: Line | None, running: Line | None) -> Line | None:
+    """The traced frames are further in than the running ones, but may all be a library's."""
+    return max(filter(None, (traced, running)), key=lambda line: author_of(line.file), default=None)
+
+
 def sighting_of(record: Record) -> Sighting:
-    site = site_numbered(record["site"])
+    site = site_of(record)
     shape, position = record["shape"], _unravel(record["positions"][0], record["shape"])
     if site.shifted:
         shape, position = (*shape[:-1], shape[-1] + (not site.padded)), (*position[:-1], position[-1] + 1)
@@ -44,7 +55,7 @@ def sighting_of(record: Record) -> Sighting:
         greatest_valid=record["greatest_valid"] if any_valid else None,
         around=record["around"],
         around_at=record["positions"][0] - record["around_begin"],
-        user=site.user or line_at(*record["user"]),
+        user=_user_line(site.user, line_at(*record["user"])),
         inner=site.inner or line_at(*record["inner"]),
         training=bool(record["site"] & TRAINING),
         overwrote=site.overwrites,

@@ -30,7 +30,10 @@ class Site:
     # A compiled graph's frames say nothing of the code that it came from, so its sites do.
     user: Line | None = None
     inner: Line | None = None
-    module_path: str | None = None  # From the compiled module.
+    module_root: str = ""  # A name for the outermost module that was traced.
+    module_path: str | None = None  # From there to the innermost.
+    training: bool = False  # Gradients were on, which they never are while a compiled graph runs.
+    own_backward: bool = False  # In somebody's own backward, which may meet indices that forward did not.
 
 
 def site(op: str, operand: Operand = "index", **fields: object) -> str:
@@ -42,6 +45,10 @@ def site(op: str, operand: Operand = "index", **fields: object) -> str:
 def variant(text: str, **changes: object) -> str:
     """The same site with some fields changed. A quiet one stays quiet."""
     return json.dumps(_fields_of(text) | changes) if text else QUIET
+
+
+def is_placed(text: str) -> bool:
+    return not _fields_of(text).keys().isdisjoint(("user", "module_path", "training"))
 
 
 def _fields_of(text: str) -> dict[str, object]:
@@ -58,11 +65,16 @@ def register(text: str) -> int:
     with _lock:
         if text not in numbers:
             _texts.append(text)
-            numbers[text] = len(_texts) * _VARIANTS
+            fields = parse(text)
+            numbers[text] = len(_texts) * _VARIANTS + TRAINING * fields.training + IN_BACKWARD * fields.own_backward
         return numbers[text]
 
 
-def site_numbered(number: int) -> Site:
-    fields = _fields_of(_texts[number // _VARIANTS - 1])
+def site_numbered(number: int, **changes: object) -> Site:
+    return parse(variant(_texts[number // _VARIANTS - 1], **changes))
+
+
+def parse(text: str) -> Site:
+    fields = _fields_of(text)
     lines = {name: Line(*parts) for name in ("user", "inner") if isinstance(parts := fields.get(name), list)}
     return Site(**fields | lines)  # type: ignore[arg-type]

@@ -12,7 +12,7 @@ from safeops import _native
 from safeops.faults.captures import captured_ledgers
 from safeops.faults.endings import bury_orphans
 from safeops.faults.owners import current
-from safeops.faults.untraced import untraced
+from safeops.faults.untraced import is_tracing, untraced
 from safeops.faults.verdicts import deliver
 from safeops.gates.optimizers import inside_a_step
 from safeops.gates.passing import can_raise, collect
@@ -27,7 +27,7 @@ def _after_read(tensor: Tensor, *_: object, **__: object) -> None:
     """Runs only while some owner in the process has a fault pending."""
     with torch._C.DisableTorchFunction():
         host_only = not tensor.is_cuda
-    if not can_raise() or inside_a_step():
+    if not can_raise() or inside_a_step() or is_tracing():
         return
     bury_orphans()
     for owner in current().lineage():

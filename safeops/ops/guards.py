@@ -20,10 +20,18 @@ def readable(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def surely(condition: bool | torch.SymBool) -> bool:
+    """False where the answer hangs on a size that only the data decides, so that a compiler can trace on."""
+    return condition if isinstance(condition, bool) else bool(condition.node.guard_or_false("", 0))
+
+
+def is_expanded(tensor: Tensor) -> bool:
+    return any(surely(stride == 0) for stride in tensor.stride())
+
+
 def without_repeats(tensor: Tensor) -> Tensor:
     """A view in which each expanded axis has its one entry."""
-    sizes = [1 if stride == 0 and size else size for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    return tensor[tuple(map(slice, sizes))]
+    return tensor[tuple(slice(1 if surely(stride == 0) else None) for stride in tensor.stride())]
 
 
 def _like(tensor: Tensor, *_: object) -> Tensor:
@@ -31,12 +39,12 @@ def _like(tensor: Tensor, *_: object) -> Tensor:
 
 
 def _safe_index_like(index: Tensor, *_: object) -> Tensor:
-    return _like(without_repeats(index)).expand(index.shape) if 0 in index.stride() else _like(index)
+    return _like(without_repeats(index)).expand(index.shape) if is_expanded(index) else _like(index)
 
 
 @define(
-    "(Tensor index, SymInt low, SymInt high, SymInt fill, SymInt[] ignored, bool ignore_above, int detail, str site)"
-    " -> Tensor",
+    "(Tensor index, SymInt low, SymInt high, SymInt fill, SymInt[] ignored, bool ignore_above, SymInt detail,"
+    " str site) -> Tensor",
     _safe_index_like,
     records=True,
 )
@@ -99,4 +107,4 @@ def safe_index(
 
 def only_valid_ids(index: Tensor, safe: Tensor) -> Tensor:
     """For a write that is the same however often a row is named: bad entries repeat a valid one, if there is any."""
-    return torch.where(safe == index, safe, safe.max()) if index.numel() else safe
+    return torch.where(safe == index, safe, safe.max()) if not surely(index.numel() == 0) else safe

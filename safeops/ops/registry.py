@@ -6,12 +6,15 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from safeops.faults.untraced import untraced
+from safeops.faults.places import placed_here
+from safeops.faults.sites import QUIET
+from safeops.faults.untraced import is_tracing, untraced
 
 _Run = TypeVar("_Run", bound=Callable[..., Any])
 
 LIBRARY = torch.library.Library("safeops", "DEF")
 _PLAIN = (Tensor, torch.nn.Parameter)
+site_positions: dict[Any, tuple[int, ...]] = {}  # For each op that records, which of its arguments are sites.
 
 _in_dynamo = torch.compiler.is_dynamo_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -44,18 +47,32 @@ def define(
 
     def decorate(run: _Run) -> _Run:
         name = run.__name__
-        LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        # `after` is never read. It keeps a compiler from moving this launch ahead of the one that made that tensor.
+        declared = schema.replace(")", ", Tensor? after=None)", 1) if records and not backward else schema
+        LIBRARY.define(name + declared, tags=(torch.Tag.pt2_compliant_tag,))
         op = getattr(torch.ops.safeops, name).default
+        names = [argument.name for argument in op._schema.arguments if argument.name != "after"]
+        sites = tuple(at for at, argument in enumerate(names) if argument.endswith("site"))
+
+        def kernel(*args: Any) -> Any:
+            if sites and is_tracing():
+                args = tuple(QUIET if at in sites else value for at, value in enumerate(args))
+            return run(*args[: len(names)])
+
+        untraced(run)
         for key in ("CPU", "CUDA"):
-            LIBRARY.impl(name, untraced(run), key)
+            LIBRARY.impl(name, untraced(kernel), key)
         torch.library.register_fake(op, fake, lib=LIBRARY)
         if records:
             torch.fx.node.has_side_effect(op)
+            site_positions[op] = sites
         differentiate = _with_autograd(op, run, save, backward) if save and backward else None
         tensor_count = schema.partition(")")[0].count("Tensor")
 
         def call(*args: Any) -> Any:
-            if _in_dynamo() or _dispatch_modes() or _transforms_active() or _jit_tracing() or args[0].is_meta:
+            if _in_dynamo():
+                return op(*[placed_here(value) if at in sites else value for at, value in enumerate(args)])
+            if _dispatch_modes() or _transforms_active() or _jit_tracing() or args[0].is_meta:
                 return op(*args)
             needs_grad = False
             for tensor in args[:tensor_count]:
@@ -68,7 +85,7 @@ def define(
             return run(*args)
 
         call.__wrapped__ = run  # type: ignore[attr-defined]
-        return cast(_Run, call)
+        return cast(_Run, untraced(call))
 
     return decorate
 

@@ -17,7 +17,15 @@ from torch import Tensor
 from safeops.faults.records import UNBOUNDED
 from safeops.faults.sites import variant
 from safeops.ops.arguments import INDEX_DTYPES, REAL_DTYPES
-from safeops.ops.guards import guard_index, guard_offsets, guard_values, guard_weights, only_valid_ids, without_repeats
+from safeops.ops.guards import (
+    guard_index,
+    guard_offsets,
+    guard_values,
+    guard_weights,
+    only_valid_ids,
+    surely,
+    without_repeats,
+)
 
 Arguments = tuple[Any, ...]
 Check = Callable[..., Arguments]
@@ -31,12 +39,16 @@ def _guarded(site: str, index: Tensor, high: int, *, wraps: bool = False, axis: 
     return guard_index(index, -high if wraps else 0, high, 0, (), False, axis, site)
 
 
+def _is_empty(tensor: Tensor) -> bool:
+    return surely(tensor.numel() == 0)
+
+
 def _along(site: str, data: Tensor, dim: int, index: Tensor, *, wraps: bool) -> Tensor:
     dims = data.dim()
     if not -max(dims, 1) <= dim < max(dims, 1):
         return index
     size = data.shape[dim] if dims else 1
-    if size != 0 and data.numel() == 0:  # Nothing is read or written, and stock's verdict is the one to keep.
+    if surely(size != 0) and _is_empty(data):  # Nothing is read or written, and stock's verdict is the one to keep.
         return index
     return _guarded(site, index, size, wraps=wraps, axis=dim % max(dims, 1))
 
@@ -60,17 +72,17 @@ def advanced(site: str, data: Tensor, indices: Sequence[Tensor | None], *rest: A
         axes.append(axis)
         axis += 1 if index is None or index.dtype not in MASK_DTYPES else index.dim()
     given = [index for index in indices if index is not None]
-    if axis > data.dim() or any(index.numel() == 0 for index in given):
+    if axis > data.dim() or any(map(_is_empty, given)):
         return data, indices, *rest
     masks = [index for index in given if index.dtype in MASK_DTYPES]
     safe = list(indices)
     for place, (index, axis) in enumerate(zip(indices, axes, strict=True)):
-        if index is None or index.dtype not in INDEX_DTYPES or (data.shape[axis] != 0 and data.numel() == 0):
+        if index is None or index.dtype not in INDEX_DTYPES or (surely(data.shape[axis] != 0) and _is_empty(data)):
             continue
         # Beside a mask that selects nothing, an index is never read.
         for mask in masks:
             index = index * mask.any().to(index.device)
-        if not (masks and data.shape[axis] == 0):
+        if not (masks and surely(data.shape[axis] == 0)):
             safe[place] = _guarded(site, index, data.shape[axis], wraps=True, axis=axis)
     return data, safe, *rest
 
@@ -78,7 +90,7 @@ def advanced(site: str, data: Tensor, indices: Sequence[Tensor | None], *rest: A
 def dropping_copy(site: str, data: Tensor, dim: int, index: Tensor, source: Tensor, **_: Any) -> Arguments:
     """index_copy without our own kernel. A bad entry goes to slot 0 with the value that slot 0 ends up with anyway."""
     safe = _along(site, data, dim, index, wraps=False)
-    if safe is index or index.dim() != 1 or not rows_fit(data, dim, index, source) or source.numel() == 0:
+    if safe is index or index.dim() != 1 or not rows_fit(data, dim, index, source) or _is_empty(source):
         return data, dim, safe, source
     return data, dim, safe, without_bad_rows(data, dim, index, safe, source)
 
@@ -89,7 +101,8 @@ def rows_fit(data: Tensor, dim: int, index: Tensor, source: Tensor) -> bool:
         return False
     shape = list(data.shape)
     shape[dim] = index.shape[0]
-    return list(source.shape) == shape and data.device == index.device == source.device
+    alike = source.dim() == len(shape) and all(surely(a == b) for a, b in zip(source.shape, shape, strict=True))
+    return alike and data.device == index.device == source.device
 
 
 def without_bad_rows(data: Tensor, dim: int, index: Tensor, safe: Tensor, source: Tensor) -> Tensor:
@@ -116,7 +129,7 @@ def renorm(site: str, weight: Tensor, ids: Tensor, *rest: Any, **_: Any) -> Argu
 
 
 def _bags(site: str, ids: Tensor, offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    if offsets.dim() != 1 or offsets.dtype not in INDEX_DTYPES or offsets.numel() == 0:
+    if offsets.dim() != 1 or offsets.dtype not in INDEX_DTYPES or _is_empty(offsets):
         return ids, offsets
     return _guarded(site, ids, rows), guard_offsets(offsets, ids.numel(), True, variant(site, operand="offsets"))
 
@@ -198,10 +211,10 @@ def sampling_weights(site: str, weights: Tensor, *rest: Any, **_: Any) -> Argume
 
 
 def repeats(site: str, counts: Tensor, *, output_size: int | None = None, **_: Any) -> Arguments:
-    if counts.dim() != 1 or counts.dtype not in INDEX_DTYPES or counts.numel() == 0:
+    if counts.dim() != 1 or counts.dtype not in INDEX_DTYPES or _is_empty(counts):
         return (counts,)
     safe = _guarded(site, counts, UNBOUNDED)
-    if output_size is None or output_size < 0:
+    if output_size is None or surely(output_size < 0):
         return (safe,)
     # With output_size given, stock trusts it, and asserts on the device if the counts add up to anything else.
     ends = safe.cumsum(0)
@@ -213,7 +226,7 @@ def repeats(site: str, counts: Tensor, *, output_size: int | None = None, **_: A
 def _affordable(site: str, shape: Sequence[int], mask: Tensor, supply: int) -> Tensor:
     """The mask, or none of it if it selects more elements than there are values for."""
     fits = mask.dim() <= len(shape) and all(m in (1, s) for m, s in zip(mask.shape[::-1], shape[::-1], strict=False))
-    if mask.dtype != torch.bool or not fits or supply >= math.prod(shape):
+    if mask.dtype != torch.bool or not fits or surely(supply >= math.prod(shape)):
         return mask
     distinct = without_repeats(mask)
     demand = distinct.sum() * (math.prod(shape) // distinct.numel())

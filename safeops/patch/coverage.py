@@ -18,7 +18,16 @@ _warned_of: set[str] = set()
 def is_ours(tensor: Tensor) -> bool:
     """Whether our kernels can stand in for stock's on this tensor."""
     plain = type(tensor) in (Tensor, torch.nn.Parameter) and not torch._C._are_functorch_transforms_active()
-    return plain and (tensor.is_cpu or (tensor.is_cuda and _CUDA))
+    return plain and has_kernels_for(tensor) and not is_exporting()
+
+
+def has_kernels_for(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and (tensor.is_cpu or (tensor.is_cuda and _CUDA))
+
+
+def is_exporting() -> bool:
+    """The graph being made has to load without safeops."""
+    return torch.compiler.is_exporting() or bool(torch.jit.is_tracing())
 
 
 def patch_point(

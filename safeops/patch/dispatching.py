@@ -18,6 +18,7 @@ from safeops import _native
 from safeops.faults.sites import QUIET
 from safeops.faults.untraced import untraced
 from safeops.patch.checks import Check
+from safeops.patch.compiling.state import is_for_export
 from safeops.patch.labels import in_the_users_shape
 from safeops.patch.table import GUARDS, Guard
 
@@ -74,7 +75,7 @@ def _composite_kernel(op: OpOverload, site: str, check: Check) -> Callable[..., 
     def guarded(*args: Any) -> Any:
         outer, first = _nesting.inside, args[0]
         checked = first.is_cpu or (first.is_cuda and _has_cuda_kernels())
-        if checked and not outer and not first.is_nested:
+        if checked and not outer and not first.is_nested and not is_for_export(first):
             args = check(site, *args)
         _nesting.inside = outer or type(first) is torch.Tensor
         try:

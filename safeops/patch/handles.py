@@ -7,12 +7,14 @@ from safeops.faults.settings import settings
 from safeops.gates.installing import GATES, let_go_of_gates
 from safeops.gates.replacing import Shared
 from safeops.patch import dispatching, libraries, triton_note
+from safeops.patch.compiling import installing as compiling
 
 
 def _patch_torch(undo: ExitStack) -> None:
     GATES.hold()
     undo.callback(let_go_of_gates)
     dispatching.install(undo)
+    compiling.install(undo)
     libraries.install(libraries.SAVING, undo)
     undo.callback(triton_note.install())
     settings.patched = True
@@ -22,6 +24,7 @@ def _patch_torch(undo: ExitStack) -> None:
 def _patch_transformers(undo: ExitStack) -> None:
     _TORCH.hold()
     undo.callback(_TORCH.release)
+    compiling.trace_again(undo)
     libraries.install(libraries.TRANSFORMERS, undo)
 
 

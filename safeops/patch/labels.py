@@ -7,7 +7,7 @@ labels in a kernel of its own, so a model whose forward or loss has been replace
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,21 +15,26 @@ import torch
 from torch import Tensor, nn
 
 from safeops.faults.owners import current
+from safeops.faults.places import traced_module
 from safeops.faults.sites import QUIET, variant
+from safeops.faults.untraced import at_trace_time, untraced
 from safeops.gates.replacing import wrapping
-from safeops.ops.guards import safe_index
+from safeops.ops.guards import guard_index, safe_index, surely
+from safeops.ops.registry import define
 from safeops.patch.checks import Arguments, Check
+from safeops.patch.coverage import is_exporting
 
 IGNORE_INDEX = -100
 # A forward of somebody's own may give small negative labels a meaning: another ignore_index, an image's place.
 _LEAST_MARKER = -1000
+_SHIFTED = variant("nll_loss", shifted=True)
 
 
 @dataclass
 class _Running:
     """The labels of the model that is running."""
 
-    shape: torch.Size
+    shape: Sequence[int]
     shifted: bool  # The loss pairs each token with the next label.
     met_stock_loss: bool = False
 
@@ -37,61 +42,125 @@ class _Running:
 def in_the_users_shape(check: Check) -> Check:
     """Losses reshape their targets. Report a position, and the batch's rows, as the user passed them."""
 
-    def labels(site: str, scores: Tensor, target: Tensor, *rest: Any, **kwargs: Any) -> Arguments:
-        running = current().labels
-        if isinstance(running, _Running):
-            running.met_stock_loss = True
-            if target.dim() == 1 and len(running.shape) == 2 and running.shape[0] and target.is_contiguous():
-                return _as_a_batch(check, running, site, scores, target, *rest)
-        if target.dim() == 3 and target.shape[1] == 1:  # nll_loss folds any number of axes into (batch, 1, rest).
-            base = target._base
-            folded = base is not None and base.numel() == target.numel() and base.shape[:1] == target.shape[:1]
-            seen = target.reshape(base.shape) if base is not None and folded else target.squeeze(1)
-            return scores, check(site, scores, seen, *rest)[1].reshape(target.shape), *rest
-        return check(site, scores, target, *rest, **kwargs)
+    def labels(site: str, scores: Tensor, target: Tensor, *rest: Any, **_: Any) -> Arguments:
+        site, seen = _as_a_batch(current().labels, site, target)
+        if seen is target:
+            return unfolded(check, site, scores, target, *rest)
+        return scores, check(site, scores, seen, *rest)[1].view(-1), *rest
 
     return labels
 
 
-def _as_a_batch(check: Check, running: _Running, site: str, scores: Tensor, target: Tensor, *rest: Any) -> Arguments:
+def unfolded(check: Check, site: str, scores: Tensor, target: Tensor, *rest: Any) -> Arguments:
+    """nll_loss folds any number of axes into (batch, 1, rest)."""
+    if target.dim() != 3 or not surely(target.shape[1] == 1):
+        return check(site, scores, target, *rest)
+    base = target._base
+    folded = base is not None and base.numel() == target.numel() and base.shape[:1] == target.shape[:1]
+    seen = target.reshape(base.shape) if base is not None and folded else target.squeeze(1)
+    return scores, check(site, scores, seen, *rest)[1].reshape(target.shape), *rest
+
+
+def _as_a_batch(running: object, site: str, target: Tensor) -> tuple[str, Tensor]:
+    if not isinstance(running, _Running):
+        return site, target
+    running.met_stock_loss = True
+    if target.dim() != 1 or len(running.shape) != 2 or not target.is_contiguous():
+        return site, target
     batch, length = running.shape
     if target.numel() not in (batch * length, batch * (length - 1)) or not target.numel():
-        return check(site, scores, target, *rest)
+        return site, target
     sliced = target.numel() != batch * length
     # The causal loss pads the labels with one column before it drops the first.
-    site = variant(site, shifted=True, padded=not sliced) if sliced or running.shifted else site
-    return scores, check(site, scores, target.view(batch, -1), *rest)[1].view(-1), *rest
+    return variant(site, shifted=True, padded=not sliced) if sliced or running.shifted else site, target.view(batch, -1)
+
+
+@define(
+    "(Tensor target, SymInt classes, SymInt ignore, SymInt[] shape, bool shifted, str site) -> Tensor",
+    lambda target, *_: target.new_empty(target.shape),
+    records=True,
+)
+def guard_labels(target: Tensor, classes: int, ignore: int, shape: Sequence[int], shifted: bool, site: str) -> Tensor:
+    """A compiled loss's flat labels. Their `shape` is given if the model's __call__ was traced too."""
+    site, seen = _as_a_batch(_Running(shape, shifted) if shape else current().labels, site, target.contiguous())
+    return guard_index(seen, 0, classes, ignore, (ignore,), False, 0, site).view(-1)
+
+
+@define("(Tensor labels, bool shifted, bool running) -> ()", lambda *_: None, records=True)
+def note_labels(labels: Tensor, shifted: bool, running: bool) -> None:
+    """Marks where a traced __call__ begins and ends. The mark is read, and taken out, as the guards go in."""
 
 
 @wrapping
 def watching_labels(original: Callable[..., Any], self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Around a model's __call__."""
+    """Around a model's __call__. Under torch.compile(model) this runs with Dynamo on, so its helpers are untraced."""
     if torch.compiler.is_dynamo_compiling():
-        return original(self, *args, **kwargs)
-    owner, labels = current(), kwargs.get("labels")
+        return _traced_call(original, self, args, kwargs)
+    owner = current()
     before = owner.differentiating, owner.labels
     owner.differentiating = torch.is_grad_enabled()
     try:
-        if before[1] is not None or type(labels) is not Tensor or labels.dtype != torch.int64:
+        name = _labels_name(kwargs) if before[1] is None else None
+        if name is None:
             return original(self, *args, **kwargs)
-        model = self.get_base_model() if hasattr(type(self), "get_base_model") else self  # PEFT calls forward itself.
-        name = "shift_labels" if type(kwargs.get("shift_labels")) is Tensor else "labels"
-        causal = name == "labels" and _is_causal(model)
-        running = owner.labels = _Running(kwargs[name].shape, causal and _uses_shared_loss(type(model)))
-        classes = _classes_if_fused(model) if labels.dim() else None
+        causal, shifted, classes = _reading_of(self, name)
+        running = owner.labels = _Running(kwargs[name].shape, shifted)
         if classes is None:
             return original(self, *args, **kwargs)
-        given, ignored = kwargs[name], (kwargs.get("ignore_index", IGNORE_INDEX),)
-        kwargs[name] = safe_index(given, classes, QUIET, low=_LEAST_MARKER, ignored=ignored, fill=ignored[0])
-        result = original(self, *args, **kwargs)
-        # Only now, so that an id that is also an input is reported at the embedding.
-        read = given[..., 1:] if causal else given
-        if running.met_stock_loss:  # It has judged the markers.
-            read = read.masked_fill((read < 0) & (read >= _LEAST_MARKER), ignored[0])
-        safe_index(read, classes, variant("nll_loss", shifted=causal), ignored=ignored, fill=ignored[0])
+        result = original(self, *args, **_with_safe_labels(kwargs, name, classes))
+        _report_labels(kwargs, name, classes, causal, running.met_stock_loss)
         return result
     finally:
         owner.differentiating, owner.labels = before
+
+
+def _traced_call(original: Callable[..., Any], self: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    name = _labels_name(kwargs)
+    if name is None:
+        return original(self, *args, **kwargs)
+    causal, shifted, classes = _traced_reading(name)
+    note_labels(kwargs[name], shifted, True)
+    result = original(self, *args, **(kwargs if classes is None else _with_safe_labels(kwargs, name, classes)))
+    note_labels(kwargs[name], shifted, False)
+    if classes is not None:  # Whether a stock loss ran is not known yet, and a false alarm is the worse mistake.
+        _report_labels(kwargs, name, classes, causal, True)
+    return result
+
+
+@untraced
+def _labels_name(kwargs: dict[str, Any]) -> str | None:
+    labels = kwargs.get("labels")
+    if type(labels) is not Tensor or labels.dtype != torch.int64 or not labels.dim() or is_exporting():
+        return None
+    return "shift_labels" if type(kwargs.get("shift_labels")) is Tensor else "labels"
+
+
+@untraced
+def _reading_of(called: Any, name: str) -> tuple[bool, bool, int | None]:
+    """Whether the loss skips the first column, whether it pads one to do so, and its classes if it may be fused."""
+    model = called.get_base_model() if hasattr(type(called), "get_base_model") else called  # PEFT calls forward itself.
+    causal = name == "labels" and _is_causal(model)
+    return causal, causal and _uses_shared_loss(type(model)), _classes_if_fused(model)
+
+
+@at_trace_time
+def _traced_reading(name: str) -> tuple[bool, bool, int | None]:
+    return _reading_of(traced_module(), name)
+
+
+@untraced
+def _with_safe_labels(kwargs: dict[str, Any], name: str, classes: int) -> dict[str, Any]:
+    ignore = kwargs.get("ignore_index", IGNORE_INDEX)
+    return {**kwargs, name: safe_index(kwargs[name], classes, QUIET, low=_LEAST_MARKER, ignored=(ignore,), fill=ignore)}
+
+
+@untraced
+def _report_labels(kwargs: dict[str, Any], name: str, classes: int, causal: bool, met_stock_loss: bool) -> None:
+    """Only after the forward, so that an id that is also an input is reported at the embedding."""
+    read, ignore = kwargs[name][..., 1:] if causal else kwargs[name], kwargs.get("ignore_index", IGNORE_INDEX)
+    if met_stock_loss:  # It has judged the markers.
+        read = read.masked_fill((read < 0) & (read >= _LEAST_MARKER), ignore)
+    safe_index(read, classes, _SHIFTED if causal else "nll_loss", ignored=(ignore,), fill=ignore)
 
 
 def _is_causal(model: Any) -> bool:

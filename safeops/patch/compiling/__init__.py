@@ -1,0 +1,1 @@
+"""Gives compiled graphs the guards that the dispatcher gives eager code."""
