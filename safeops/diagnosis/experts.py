@@ -38,8 +38,12 @@ def expert_id_inline(facts: Facts) -> Advice | None:
     counts = facts.module.numbers.get("num_experts") == facts.high or facts.config.find(_EXPERT_COUNT, facts.high)
     if not (routes_to_experts(facts) and (counts or facts.in_code(r"expert_(id|ind)|selected_experts"))):
         return None
+    one_hot = facts.sighting.op == "one_hot"
+    if one_hot and facts.only(facts.high):
+        return None  # One more class is the usual cure for that sentinel.
     advice = global_expert_ids(facts) or expert_sentinel(facts) or router_disagrees(facts)
-    return advice._replace(subject=("expert id", "the layer's experts"))
+    where = "the layer's experts, which are one_hot's num_classes" if one_hot else "the layer's experts"
+    return advice._replace(subject=("expert id", where))
 
 
 def expert_sentinel(facts: Facts) -> Advice | None:
@@ -50,9 +54,11 @@ def expert_sentinel(facts: Facts) -> Advice | None:
     fix = "route those slots to expert 0 with weight 0"
     if facts.sighting.op == "moe_gather":
         fix += f", or declare it: moe_gather(..., ignore={facts.value})"
+    cause = f"{facts.value} is likely expert parallelism's sentinel for a dropped token or another rank's expert"
+    if facts.value < 0:
+        return Advice(cause, fix)
     return Advice(
-        f"{facts.value} is likely the sentinel with which expert parallelism marks a dropped token or another rank's "
-        f"expert; otherwise the router has more outputs than num_experts ({facts.high}), or {_SWAPPED}",
+        f"{cause}; otherwise the router has more outputs than num_experts ({facts.high}), or {_SWAPPED}",
         f"{fix}; if it is no sentinel, make the router and the experts agree on num_experts",
     )
 

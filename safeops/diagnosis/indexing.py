@@ -34,10 +34,11 @@ def ignore_index_as_index(facts: Facts) -> Advice | None:
 def penalised_token(facts: Facts) -> Advice | None:
     if not facts.in_code(r"penal|NoRepeatNGram|banned"):
         return None
+    setting = "encoder_repetition_penalty" if facts.in_code("encoder") else "repetition_penalty"
     return Advice(
-        f"a penalty such as repetition_penalty looks up every id of the prompt in the scores, and {facts.value} has no "
+        f"a penalty such as {setting} looks up every id of the prompt in the scores, and {facts.value} has no "
         f"logit among the {facts.high} (vocab_size): likely an input-only token, such as an image placeholder",
-        f"penalise only ids from 0 to {facts.high - 1}, or turn the penalty off (repetition_penalty=1.0)",
+        f"penalise only ids from 0 to {facts.high - 1}, or turn the penalty off ({setting}=1.0)",
         _TOKEN_IN_LOGITS,
     )
 
@@ -51,7 +52,7 @@ def forced_token(facts: Facts) -> Advice | None:
     return Advice(
         f"token id {facts.value} comes from {setting}, but the logits cover {facts.high} tokens (vocab_size): "
         "likely it was taken from another model or tokenizer",
-        "set it to an id from this model's own tokenizer, or to None",
+        "take its ids from this model's own tokenizer, or set it to None",
         _TOKEN_IN_LOGITS,
     )
 
@@ -236,8 +237,8 @@ RULES = (
     forced_token,
     static_cache_full,
     experts.top_k_weights_by_expert,
-    one_hot_class,
     experts.expert_id_inline,
+    one_hot_class,
     dtypes.wrapped_ids,
     label_as_index,
     timestep_past_schedule,

@@ -16,13 +16,8 @@ def labels_are_tokens(facts: Facts) -> bool:
 
 
 def other_ignore_index(facts: Facts) -> Advice | None:
-    if facts.value != -100:
+    if facts.value != -100 or facts.sighting.op != "nll_loss":
         return None
-    if facts.sighting.op == "multi_margin_loss":
-        return Advice(
-            "-100 marks labels to ignore, but multi_margin_loss has no ignore_index",
-            "drop those rows first: keep = labels != -100, then loss(scores[keep], labels[keep])",
-        )
     return Advice(
         f"the labels mark entries to ignore with -100, but this loss has ignore_index={facts.sighting.ignore}",
         f"use one value for both: ignore_index=-100, or {_remark(facts)}",
@@ -133,6 +128,8 @@ def _head(facts: Facts) -> str:
 
 def _widen(facts: Facts) -> str:
     needed = facts.greatest + 1
+    if facts.in_module("MultipleChoice"):
+        return f"pass {needed} choices for each example (num_choices)"
     if _class_field(facts) and facts.config.from_transformers:
         return (
             f"load the model with num_labels={needed} or your number of classes "
@@ -142,7 +139,7 @@ def _widen(facts: Facts) -> str:
 
 
 def _but(facts: Facts) -> str:
-    if facts.sighting.op == "multi_margin_loss":
+    if facts.sighting.op != "nll_loss":
         return "but this loss has no ignore_index"
     return f"but the loss only skips ignore_index, which is {_skipped(facts)}"
 
@@ -158,6 +155,8 @@ def _remark(facts: Facts) -> str:
 def _ignore(facts: Facts) -> str:
     if facts.sighting.op == "multi_margin_loss":
         return "drop those rows before the loss"
+    if facts.sighting.op == "multilabel_margin_loss":
+        return "pad each list of classes with -1"
     if facts.config.from_transformers:
         return _remark(facts)
     return f"pass ignore_index={facts.value} to the loss, or {_remark(facts)}"

@@ -28,7 +28,8 @@ def lengths_as_offsets(facts: Facts) -> Advice | None:
     seen = facts.sighting
     name, recipe = _spelling(facts)
     if seen.shape == (len(seen.around),) and min(seen.around, default=-1) >= 0 and sum(seen.around) == _total(facts):
-        return Advice(f"{name} add up to the {_total(facts)} rows: they are lengths, not running totals", recipe)
+        are = "are" if seen.around[0] else "are likely"
+        return Advice(f"{name} add up to the {_total(facts)} rows: they {are} lengths, not running totals", recipe)
     if _is_first(facts) and not _past_the_end(facts) and not _ascending(facts):
         return Advice(f"{name} neither start at 0 nor keep rising: likely they are lengths, not running totals", recipe)
     return None

@@ -70,7 +70,8 @@ def sequence_too_long(facts: Facts) -> Advice:
     if facts.generation and not _is_seq2seq(facts):
         fix = f"truncate the prompt so that it and max_new_tokens together stay within {capacity} (truncation=True)"
     elif not facts.config.from_transformers:
-        fix = f"truncate the input to {capacity} tokens, or build the table for a max_len of {length} or more"
+        field = facts.config.find(POSITION_FIELDS, facts.high) or "max_len"
+        fix = f"truncate the input to {capacity} tokens, or build the table with a {field} of {length} or more"
     if facts.sighting.shape[:1] == (1,) and length >= 2 * capacity:
         fix += "; if it is packed documents, restart position_ids for each"
     has = "has" if sure else "likely has"

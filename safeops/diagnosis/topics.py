@@ -13,7 +13,7 @@ POSITION_FIELDS = r"(max|n|num)_(?!2d|rel)\w*position\w*|n_ctx|block_size|contex
 VOCABULARY_FIELDS = r"(?!type_)\w*vocab_size\w*"
 
 _ROTARY = r"rotary|rope(?![a-z])|\b_?(cos|sin)(_cached|_cache)?\[|sincos|cos_sin|freqs"
-_LOSSES = frozenset({"nll_loss", "multi_margin_loss"})
+_LOSSES = frozenset({"nll_loss", "multi_margin_loss", "multilabel_margin_loss"})
 _POSITION_TABLE = r"position|(?<![a-z])(w?pe|pos)(?![a-z])|pos_?(emb|enc)"
 _NOT_SEQUENCE_POSITIONS = r"(?<![a-z])(rel|relative|[xyhw]|row|column|tag|tags|tile)_"
 _TOKEN_TABLE = r"token|(?<![a-z])(tok|words?|wte|vocab)(?![a-z])"

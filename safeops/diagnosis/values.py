@@ -3,11 +3,13 @@
 import math
 
 from safeops.diagnosis import dtypes
-from safeops.diagnosis.advice import Advice, number
+from safeops.diagnosis.advice import Advice, listed, number
 from safeops.diagnosis.facts import Facts
 
 _BCE = "binary_cross_entropy"
 _WITH_LOGITS = "F.binary_cross_entropy_with_logits (nn.BCEWithLogitsLoss)"
+_BANS = frozenset({"prefix_allowed_tokens_fn", "suppress_tokens", "bad_words_ids", "logits_processor"})
+_TARGET = 1  # The `detail` of binary_cross_entropy's second operand.
 _COLDEST = 1e-4  # Dividing by a lower temperature can overflow by itself.
 
 
@@ -71,6 +73,17 @@ def float16_overflow(facts: Facts) -> Advice | None:
     )
 
 
+def every_token_banned(facts: Facts) -> Advice | None:
+    bans = sorted(_BANS & facts.generation.passed) if facts.generation else ()
+    if not _sampled_non_finite(facts) or not bans:
+        return None
+    return Advice(
+        f"likely {listed(bans)} left a row no token: the softmax of logits that are all -inf is NaN. Otherwise the "
+        "logits were NaN already, from NaN weights or a float16 overflow",
+        "leave each row one allowed token, such as eos_token_id; if it has one, check the weights with torch.isfinite",
+    )
+
+
 def non_finite_logits(facts: Facts) -> Advice | None:
     if not _sampled_non_finite(facts):
         return None
@@ -112,29 +125,27 @@ def rounded_probability(facts: Facts) -> Advice | None:
     extremes = [value for value in (seen.value, seen.least, seen.greatest) if value is not None]
     if seen.op not in (_BCE, "bernoulli") or not all(-1e-4 < value < 1 + 1e-4 for value in extremes):
         return None
-    fix = "probs.clamp(0, 1)"
+    fix = "apply .clamp(0, 1)"
     return Advice(
         "the value is barely out of range, likely from rounding or an added epsilon",
-        f"{fix}, or pass logits to {_WITH_LOGITS}" if seen.op == _BCE else fix,
+        f"{fix}, or pass logits to {_WITH_LOGITS}" if seen.op == _BCE and seen.detail != _TARGET else fix,
     )
 
 
 def bad_bce_target(facts: Facts) -> Advice | None:
-    seen = facts.sighting
-    values = [seen.value, *seen.offenders, *seen.around]
-    whole = len(seen.around) > 1 and all(math.isfinite(value) and value == int(value) for value in values)
-    if seen.op != _BCE or not (seen.remark == "target" or (whole and not seen.remark)):
+    if facts.sighting.op != _BCE or facts.sighting.detail != _TARGET:
         return None
     return Advice(
-        "the target likely holds class numbers, a 0/255 mask or an ignore value, and BCE has no ignore_index",
-        f"scale the target to 0 to 1 and mask ignored entries out; for raw logits as input, use {_WITH_LOGITS}",
+        "the target likely holds class numbers, a 0/255 mask, or a marker for missing labels (BCE has no ignore_index)",
+        "scale the target to 0 to 1 (mask / 255), and leave unlabelled entries out of both input and target; "
+        "for class numbers use cross_entropy",
     )
 
 
 def logits_as_probabilities(facts: Facts) -> Advice | None:
     if facts.sighting.op == _BCE:
         return Advice(
-            "likely raw logits were passed without a sigmoid; otherwise the target is not scaled to 0 to 1",
+            "the input likely holds raw logits, with no sigmoid applied",
             f"pass the logits to {_WITH_LOGITS}",
         )
     if facts.sighting.op == "bernoulli":
@@ -171,11 +182,12 @@ RULES = (
     no_candidate_left,
     temperature_too_low,
     float16_overflow,
+    every_token_banned,
     non_finite_logits,
     logits_as_weights,
-    nan_input,
     rounded_probability,
     bad_bce_target,
+    nan_input,
     logits_as_probabilities,
     negative_rate,
 )

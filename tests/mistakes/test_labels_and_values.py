@@ -56,6 +56,14 @@ def test_log_probabilities_are_gathered_under_a_mask(device):
     works(scores.gather, 1, eval(error.fix.partition("index with ")[2].partition(", and")[0], names))
 
 
+def test_binary_cross_entropy_tells_its_input_from_its_target(device):
+    inside, outside = torch.tensor([[0.0, 1.0], [0.0, 255.0]], device=device)
+    assert "with_logits" in fault(F.binary_cross_entropy, outside, inside).fix
+    works(F.binary_cross_entropy_with_logits, outside, inside)
+    assert "mask / 255" in fault(F.binary_cross_entropy, inside, outside).fix
+    works(F.binary_cross_entropy, inside, outside / 255)
+
+
 def test_float16_is_blamed_only_when_the_model_runs_in_it(device):
     model, ids = tiny("LlamaForCausalLM", device), torch.tensor([[4, 5]], device=device)
     model.model.norm.weight.data.fill_(6e4)
