@@ -25,6 +25,7 @@ class Strand:
         self.taint: Taint | None = None
         self.progress: Progress | None = None
         self.agrees = False  # Its training loop has the ranks agree at every step.
+        self.feeding = False  # Its training loop is making a step's gradients, so even a no_grad block feeds them.
         self.owes_error = False  # A fault was only printed, for the ranks to raise together.
         self.finished = False
         strands.add(self)
@@ -81,7 +82,7 @@ class Owner:
         if not records:
             return None
         first = min(records, key=lambda record: record["sequence"])
-        if any(record["site"] & TRAINING for record in records):
+        if (self.strand.feeding and not self.strict) or any(record["site"] & TRAINING for record in records):
             first["site"] |= TRAINING
         fault = read_fault(first, progress=self.strand.progress, generation=self.generation)
         if fault.sighting.training:

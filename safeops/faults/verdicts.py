@@ -4,11 +4,18 @@ from typing import NoReturn
 
 import torch
 
+from safeops.faults.callers import modules_numbered
 from safeops.faults.fault import Fault
 from safeops.faults.log import log_fault
 from safeops.faults.notices import tallies, tell, warn_of_skip
 from safeops.faults.owners import Owner
 from safeops.faults.settings import settings
+from safeops.faults.taints import live_optimizers, trains_modules
+
+NO_GROUP = (
+    "other ranks may hold gradients of this batch, so it is raised at every optimizer step from here on. To go on "
+    "after it, pass group: safeops.configure(group=torch.distributed.group.WORLD)"
+)
 
 
 def is_distributed() -> bool:
@@ -25,12 +32,24 @@ def too_many_skips() -> str:
     return f"faults keep coming: more than max_skips={settings.max_skips} were skipped, so the run stops here"
 
 
+def is_over_limit(skips: int) -> bool:
+    return settings.max_skips is not None and skips > settings.max_skips
+
+
+def _ranks_will_agree(owner: Owner) -> bool:
+    return (settings.group is not None or owner.strand.agrees) and is_distributed()
+
+
 def raise_fault(owner: Owner, fault: Fault, *notes: str, logged: bool = False) -> NoReturn:
-    owner.held = None
-    taint = owner.strand.taint
-    # Other ranks may already hold the faulty gradients, so there only an optimizer gate can end the taint.
-    if fault.sighting.training and taint is not None and not is_distributed():
-        taint.was_raised()
+    strand = owner.strand
+    if owner.held is not None:
+        owner.held, strand.owes_error = None, False
+    if fault.sighting.training and strand.taint is not None:
+        # Other ranks may already hold the faulty gradients, so there only their agreement can end the taint.
+        if not is_distributed():
+            strand.taint.was_raised()
+        elif not notes and settings.on_fault == "raise" and not _ranks_will_agree(owner):
+            notes = (NO_GROUP,)
     if not logged:
         log_fault(fault, "raised")
     raise fault.error(*notes)
@@ -43,14 +62,28 @@ def deliver(owner: Owner, fault: Fault, *, in_time: bool = False) -> None:
         raise_fault(owner, stopped)
     elif settings.on_fault == "skip":
         _skip(owner, fault)
-    elif fault.sighting.training and is_distributed() and (settings.group is not None or owner.strand.agrees):
-        # Raising here would pair this rank's next all-reduce with its peers' previous one.
-        if not is_knock_on(fault, owner.held):
-            owner.held, owner.strand.owes_error = fault, True
-            log_fault(fault, "raised")
-            tell(fault.message("every rank will raise this at the optimizer step"))
+    elif _ranks_will_agree(owner) and (fault.sighting.training or owner.strand.agrees or _is_mid_step(fault, in_time)):
+        _owe(owner, fault)
     else:
         raise_fault(owner, stopped)
+
+
+def _is_mid_step(fault: Fault, in_time: bool) -> bool:
+    """With gradients off, a call may still be part of a step: a teacher's forward, or a frozen encoder's."""
+    if not in_time or not (optimizers := live_optimizers()):
+        return False
+    evaluating = any(not module.training for module in modules_numbered(fault.serials)[-1:])
+    return not (evaluating and any(trains_modules(optimizer, fault.serials) for optimizer in optimizers))
+
+
+def _owe(owner: Owner, fault: Fault) -> None:
+    """Raising here would pair this rank's next all-reduce with its peers' previous one."""
+    if is_knock_on(fault, owner.held):
+        return
+    log_fault(fault, "raised")
+    if owner.held is None or not owner.strand.owes_error:
+        owner.held, owner.strand.owes_error = fault, True
+        tell(fault.message("every rank will raise this together, at the optimizer step if not before"))
 
 
 def _skip(owner: Owner, fault: Fault) -> None:
@@ -60,8 +93,11 @@ def _skip(owner: Owner, fault: Fault) -> None:
     feeds_a_step = fault.sighting.training and taint is not None and taint.has_optimizers()
     if not feeds_a_step:
         tallies.recent.loose += 1
-        if settings.max_skips is not None and tallies.recent.loose > settings.max_skips:
-            raise_fault(owner, fault, too_many_skips())
+        if is_over_limit(tallies.recent.loose):
+            if not _ranks_will_agree(owner):
+                raise_fault(owner, fault, too_many_skips())
+            _owe(owner, fault)
+            return
     owner.held = fault
     log_fault(fault, "warned")
     outcome = "the step that it feeds will be dropped" if feeds_a_step else "the results of this batch are wrong"

@@ -2,20 +2,22 @@
 
 import sys
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from types import FrameType
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from safeops.diagnosis.sighting import Sighting
 from safeops.faults.errors import SafeOpsError
-from safeops.faults.owners import current
-from safeops.faults.taints import parameters_of, stepped
+from safeops.faults.owners import current, strands
+from safeops.faults.taints import family, known, parameters_of
+from safeops.gates import ranks
 from safeops.gates.replacing import replace, wrapping
+from safeops.gates.snapshots import Snapshot
 from safeops.gates.steps import decide, decided
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -26,40 +28,29 @@ class _Steps:
     """Numbers the steps of a plain training loop, from 1."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        # A resumed optimizer knows how far it had come.
-        taken = next(iter(optimizer.state.values()), {})
-        self.done = int(taken.get("step", 0)) if isinstance(taken, dict) else 0
+        self.done = 0
+        self.moves_before_closure = isinstance(optimizer, LBFGS)
+        self._optimizer = weakref.ref(optimizer)
+        # A resumed optimizer knows how far it had come. The plain tensor's item() is not a gate.
+        with suppress(AttributeError, KeyError, RuntimeError, StopIteration, TypeError):
+            taken = next(iter(optimizer.state.values()))["step"]
+            self.done = int(torch._C.TensorBase.item(taken) if isinstance(taken, torch.Tensor) else taken)
 
     def step(self) -> int | None:
-        return self.done + 1
+        return None if self._optimizer() is None else self.done + 1
 
     def dataset_rows(self, sighting: Sighting) -> list[int] | None:
         return None
 
 
-class _Snapshot:
-    """Some optimizers count steps, or make their state, even when there are no gradients."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.groups = [dict(group) for group in optimizer.param_groups]
-        self.state = {key: dict(value) if type(value) is dict else value for key, value in optimizer.state.items()}
-
-    def restore(self, optimizer: Optimizer) -> None:
-        for group, before in zip(optimizer.param_groups, self.groups, strict=True):
-            group.clear()
-            group.update(before)
-        optimizer.state.clear()
-        optimizer.state.update(self.state)
-
-
 _steps: weakref.WeakKeyDictionary[Optimizer, _Steps] = weakref.WeakKeyDictionary()
-_to_restore: weakref.WeakKeyDictionary[Optimizer, _Snapshot] = weakref.WeakKeyDictionary()
+_to_restore: weakref.WeakKeyDictionary[Optimizer, Snapshot] = weakref.WeakKeyDictionary()
 
 
 def follow(optimizer: Optimizer) -> _Steps:
     """Make this optimizer's count the step that errors name, unless a training loop has a better one."""
     if optimizer not in _steps:
-        stepped.add(optimizer)
+        known.update(member for member in family(optimizer) if isinstance(member, Optimizer))
         _steps[optimizer] = _Steps(optimizer)
     strand = current().strand
     if strand.progress is None or isinstance(strand.progress, _Steps):
@@ -67,56 +58,77 @@ def follow(optimizer: Optimizer) -> _Steps:
     return _steps[optimizer]
 
 
+class _GatedClosure:
+    """The hook runs before a closure's forward, so the decision has to wait for that."""
+
+    def __init__(self, optimizer: Optimizer, closure: Callable[[], Any], steps: _Steps) -> None:
+        self._optimizer, self._closure, self._steps, self._number = optimizer, closure, steps, steps.done
+        self._before = Snapshot(optimizer, deep=steps.moves_before_closure)
+        self._version = self._weights_version()
+        self._loss = None
+
+    def _weights_version(self) -> int:
+        return sum(parameter._version for parameter in parameters_of(self._optimizer))
+
+    def __call__(self) -> Any:
+        optimizer, steps = self._optimizer, self._steps
+        if optimizer in _to_restore:  # A line search goes on asking.
+            return self._loss
+        steps.moves_before_closure |= self._weights_version() != self._version
+        steps.done = self._number
+        try:
+            self._loss = self._closure()
+            if decide(optimizer):
+                _to_restore[optimizer] = self._before
+        except SafeOpsError:
+            self._before.restore()
+            raise
+        finally:
+            steps.done = self._number + 1
+        return self._loss
+
+
+def _steps_in_progress() -> Iterator[FrameType]:
+    """Innermost first. A closure is the user's own code again."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _GatedClosure.__call__.__code__:
+        if frame.f_code is _STEP_WRAPPER:
+            yield frame
+        frame = frame.f_back
+
+
+def inside_a_step() -> bool:
+    """An optimizer's own reads, such as AdamW's .item(), come when some weights have moved and others not."""
+    return any(_steps_in_progress())
+
+
+def _is_nested(optimizer: Optimizer) -> bool:
+    """A subclass calls super().step(), and a wrapper its inner optimizer's. The outermost step decides for all."""
+    return any(optimizer in family(frame.f_locals["self"]) for frame in list(_steps_in_progress())[1:])
+
+
 @torch._disable_dynamo
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
+    if optimizer in decided or _is_nested(optimizer):
+        return None
     steps = follow(optimizer)
     _to_restore.pop(optimizer, None)
-    # The hook runs before a closure's forward, so the decision has to wait for that.
     if callable(kwargs.get("closure")):
-        return args, {**kwargs, "closure": _gated_closure(optimizer, kwargs["closure"], steps)}
+        return args, {**kwargs, "closure": _GatedClosure(optimizer, kwargs["closure"], steps)}
     if len(args) > 1 and callable(args[1]):
-        return (args[0], _gated_closure(optimizer, args[1], steps), *args[2:]), kwargs
+        return (args[0], _GatedClosure(optimizer, args[1], steps), *args[2:]), kwargs
     try:
-        if decided[optimizer] if optimizer in decided else decide(optimizer):
-            _to_restore[optimizer] = _Snapshot(optimizer)
+        if decide(optimizer):
+            _to_restore[optimizer] = Snapshot(optimizer)
     finally:
         steps.done += 1
     return None
 
 
-def _gated_closure(optimizer: Optimizer, closure: Callable[[], Any], steps: _Steps) -> Callable[[], Any]:
-    before, number = _Snapshot(optimizer), steps.done
-
-    def closure_then_gate() -> Any:
-        steps.done = number
-        try:
-            loss = closure()
-            if decide(optimizer):
-                _to_restore[optimizer] = before
-        except SafeOpsError:
-            before.restore(optimizer)
-            raise
-        finally:
-            steps.done = number + 1
-        return loss
-
-    return closure_then_gate
-
-
 @torch._disable_dynamo
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    if snapshot := _to_restore.pop(optimizer, None):
-        snapshot.restore(optimizer)
-
-
-def inside_a_step() -> bool:
-    """An optimizer's own reads, such as AdamW's .item(), come when some weights have moved and others not."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "closure_then_gate":
-        if frame.f_code is _STEP_WRAPPER:
-            return True
-        frame = frame.f_back
-    return False
+    if optimizer in _to_restore and not _is_nested(optimizer):
+        _to_restore.pop(optimizer).restore()
 
 
 def _zero_grad(original: Callable[..., None], holder: Optimizer | torch.nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -125,8 +137,22 @@ def _zero_grad(original: Callable[..., None], holder: Optimizer | torch.nn.Modul
         taint.gradients_zeroed(parameters_of(holder) if isinstance(holder, Optimizer) else holder.parameters())
 
 
+def _enrol(original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    original(optimizer, *args, **kwargs)
+    known.add(optimizer)
+
+
+def _stop_counting() -> None:
+    for strand in strands.snapshot():
+        if isinstance(strand.progress, _Steps):
+            strand.progress = None
+
+
 def install(undo: ExitStack) -> None:
+    undo.callback(_stop_counting)
     undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
     undo.callback(register_optimizer_step_post_hook(_after_step).remove)
+    undo.callback(replace(Optimizer, "__init__", wrapping(_enrol)))
     for holder in (Optimizer, torch.nn.Module):
         undo.callback(replace(holder, "zero_grad", wrapping(_zero_grad)))
+    ranks.install(undo)

@@ -1,67 +1,127 @@
-"""How ranks come to drop or raise at the same optimizer step."""
+"""Over which groups the ranks agree at an optimizer step, and the collective with which they do."""
 
 import sys
-from collections.abc import Sequence
-from typing import Any
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from safeops.faults.fault import Fault
 from safeops.faults.owners import Strand
 from safeops.faults.settings import settings
-from safeops.faults.taints import parameters_of
+from safeops.faults.taints import family, parameters_of
 from safeops.faults.verdicts import is_distributed
+from safeops.gates.replacing import replace, wrapping
 
-_model_groups: WeakKeyDictionary[Optimizer, Sequence[Any]] = WeakKeyDictionary()
+Groups = Sequence[Any]
+_News = TypeVar("_News")
+
+# The models that a training loop steps on every rank.
+in_lockstep: WeakSet[Module] = WeakSet()
+# Each DDP model that has run a forward whose gradients it reduces, and the optimizers that have stepped since.
+_replicas: WeakKeyDictionary[Any, WeakSet[Optimizer]] = WeakKeyDictionary()
+_ended_joins: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
+_trained: WeakKeyDictionary[Optimizer, WeakKeyDictionary[Module, bool]] = WeakKeyDictionary()
+_sharded: WeakKeyDictionary[Optimizer, Groups] = WeakKeyDictionary()
 
 
-def groups_for(optimizer: Optimizer, strand: Strand) -> Sequence[Any]:
-    """The process groups to agree over, one after the other. With none, safeops adds no collective."""
+def groups_for(optimizer: Optimizer, strand: Strand) -> Groups:
+    """The process groups to agree over for this step, one after the other. With none, safeops adds no collective."""
     if not is_distributed():
         return ()
+    # A rank that trains `ddp.module` by itself has no peers to wait for.
+    reduced = [model for model, since in _replicas.items() if optimizer not in since and _trains(optimizer, model)]
+    for model in reduced:
+        _replicas[model].add(optimizer)
+    if is_joining():
+        return ()
     if settings.group is not None:
-        return (dist.group.WORLD if settings.group == "world" else settings.group,)
-    if strand.agrees:
+        return (given_group(),)
+    if strand.agrees and any(_trains(optimizer, model) for model in in_lockstep):
         return (dist.group.WORLD,)
     if settings.on_fault != "skip":
         return ()
-    if optimizer not in _model_groups:
-        _model_groups[optimizer] = _groups_of_model(optimizer)
-    return _model_groups[optimizer]
+    if reduced:
+        return list(dict.fromkeys(model.process_group for model in reduced))
+    if optimizer not in _sharded:
+        _sharded[optimizer] = _groups_of_sharded_model(optimizer)
+    return _sharded[optimizer]
 
 
-def _groups_of_model(optimizer: Optimizer) -> Sequence[Any]:
+def given_group() -> Any:
+    return dist.group.WORLD if settings.group in (None, "world") else settings.group
+
+
+def is_joining() -> bool:
+    """Under join(), ranks that have run out of inputs mirror DDP's collectives, and no others."""
+    return any(model._join_config.enable and model._join_config is not _ended_joins.get(model) for model in _replicas)
+
+
+def agreement_is_due(strand: Strand) -> bool:
+    """Whether another optimizer's step, yet to come, will have the ranks agree."""
+    unstepped = any(not since for since in _replicas.values()) or any(_sharded.values())
+    return (strand.agrees or (settings.on_fault == "skip" and unstepped)) and not is_joining()
+
+
+def _trains(optimizer: Optimizer, model: Module) -> bool:
+    known = _trained.setdefault(optimizer, WeakKeyDictionary())
+    if model not in known:
+        stepped = {id(parameter) for member in family(optimizer) for parameter in parameters_of(member)}
+        known[model] = not stepped.isdisjoint(map(id, model.parameters()))
+    return known[model]
+
+
+def _groups_of_sharded_model(optimizer: Optimizer) -> Groups:
     from safeops.faults.evidence.census import Census
 
-    stepped = list(parameters_of(optimizer))
-    ids = set(map(id, stepped))
-    wrappers: list[type] = [torch.nn.parallel.DistributedDataParallel]
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        wrappers.append(fsdp.FullyShardedDataParallel)
-    for wrapper in wrappers:
-        for model in Census().instances(wrapper):
-            if "process_group" in vars(model) and not ids.isdisjoint(map(id, model.parameters())):
-                return [group for group in (model.process_group, getattr(model, "_inter_node_pg", None)) if group]
-    meshes = (parameter.device_mesh for parameter in stepped if hasattr(parameter, "device_mesh"))  # FSDP2
-    mesh = max(meshes, key=lambda mesh: mesh.size(), default=None)
-    return mesh.get_all_groups() if mesh is not None else ()
+    meshes = (parameter.device_mesh for parameter in parameters_of(optimizer) if hasattr(parameter, "device_mesh"))
+    if (mesh := max(meshes, key=lambda mesh: mesh.size(), default=None)) is not None:  # FSDP2
+        return list(mesh.get_all_groups())
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for model in Census().instances(fsdp.FullyShardedDataParallel) if fsdp else ():
+        if vars(model).get("_is_root") and _trains(optimizer, model):
+            return [group for group in (model.process_group, getattr(model, "_inter_node_pg", None)) if group]
+    return ()
 
 
-def agree(fault: Fault | None, groups: Sequence[Any]) -> Fault | None:
-    """The fault of the lowest rank that has one. With none anywhere, this is one all-reduce of one number."""
+def agree(news: _News | None, groups: Groups, urgent: Callable[[_News], bool]) -> _News | None:
+    """The news of the lowest rank that has any, urgent news first. With none, this is one all-reduce of one number."""
     for group in groups:
         size = dist.get_world_size(group)
         if size < 2:
             continue
-        on_card = "cpu" not in {device.type for device in group._device_types}
-        device = torch.device("cuda", torch.cuda.current_device()) if on_card else torch.device("cpu")
-        lowest = torch.full((1,), size if fault is None else dist.get_rank(group), dtype=torch.int32, device=device)
-        dist.all_reduce(lowest, dist.ReduceOp.MIN, group)
-        if (source := int(lowest)) < size:
-            box = [fault]
-            dist.broadcast_object_list(box, dist.get_global_rank(group, source), group, device)
-            fault = box[0]
-    return fault
+        kinds = [device.type for device in group._device_types]
+        device = torch.device("cpu" if "cpu" in kinds or not kinds else kinds[0])
+        place = 2 * size if news is None else dist.get_rank(group) + (0 if urgent(news) else size)
+        first = torch.full((1,), place, dtype=torch.int32, device=device)
+        dist.all_reduce(first, dist.ReduceOp.MIN, group)
+        if (place := int(first)) < 2 * size:
+            box = [news]
+            dist.broadcast_object_list(box, dist.get_global_rank(group, place % size), group, first.device)
+            news = box[0]
+    return news
+
+
+def _noting_forward(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and model.require_backward_grad_sync:
+        _replicas[model] = WeakSet()
+    return original(model, *args, **kwargs)
+
+
+def _noting_end_of_join(original: Callable[..., Any], join: Any, *args: Any) -> Any:
+    """A model's join settings stay on after the block."""
+    _ended_joins.update({model: model._join_config for model in join._joinables})
+    return original(join, *args)
+
+
+def install(undo: ExitStack) -> None:
+    if dist.is_available():
+        from torch.distributed.algorithms.join import Join
+
+        undo.callback(replace(DistributedDataParallel, "forward", wrapping(_noting_forward)))
+        undo.callback(replace(Join, "__exit__", wrapping(_noting_end_of_join)))

@@ -3,49 +3,81 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+from weakref import WeakSet
 
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
+from safeops.faults.errors import SafeOpsError
+from safeops.faults.verdicts import is_distributed
 from safeops.gates.optimizers import follow
 from safeops.gates.replacing import replace, wrapping
-from safeops.gates.steps import decide_early, decided
+from safeops.gates.steps import decide, decided, passing_the_hook
+
+_DROPPED = "dropped_by_safeops"  # Among the scaler's own notes on an optimizer, which last until update().
+_interrupted: WeakSet[GradScaler] = WeakSet()
 
 
 def _is_dropped(scaler: GradScaler, optimizer: Optimizer) -> bool:
-    if not scaler.is_enabled() or not isinstance(optimizer, Optimizer):
-        return False
-    follow(optimizer)
-    return decide_early(optimizer)
+    _interrupted.discard(scaler)
+    steps, state = follow(optimizer), scaler._per_optimizer_states[id(optimizer)]
+    # Looking again finds a fault made since unscale_(), but ranks agree only once a step.
+    if _DROPPED not in state or not (state[_DROPPED] or is_distributed()):
+        try:
+            state[_DROPPED] = decide(optimizer)
+        except SafeOpsError:
+            steps.done += 1
+            scaler._per_optimizer_states.clear()  # The caller may never reach update().
+            _interrupted.add(scaler)
+            raise
+    return bool(state[_DROPPED])
 
 
 def _unscale(original: Callable[..., None], scaler: GradScaler, optimizer: Optimizer) -> None:
-    _is_dropped(scaler, optimizer)
+    if scaler.is_enabled() and isinstance(optimizer, Optimizer) and optimizer not in decided:
+        _is_dropped(scaler, optimizer)
     original(scaler, optimizer)
 
 
 def _step(original: Callable[..., Any], scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-    try:
-        if not _is_dropped(scaler, optimizer):
-            return original(scaler, optimizer, *args, **kwargs)
+    if not scaler.is_enabled() or not isinstance(optimizer, Optimizer) or optimizer in decided:
+        return original(scaler, optimizer, *args, **kwargs)
+    dropped = _is_dropped(scaler, optimizer)
+    follow(optimizer).done += 1
+    if dropped:
         scaler._per_optimizer_states[id(optimizer)]["stage"] = OptState.STEPPED
-        follow(optimizer).done += 1
         return None
-    finally:
-        decided.pop(optimizer, None)
+    with passing_the_hook(optimizer):
+        return original(scaler, optimizer, *args, **kwargs)
 
 
 def _update(original: Callable[..., None], scaler: GradScaler, new_scale: Any = None) -> None:
     states = scaler._per_optimizer_states if scaler.is_enabled() else {}
-    for optimizer in [optimizer for optimizer in decided if id(optimizer) in states]:
-        del decided[optimizer]  # The caller unscaled, and then chose not to step.
-    # A dropped step has checked no gradient, and says nothing about the scale.
-    if new_scale is None and states and not any(state["found_inf_per_device"] for state in states.values()):
+    all_dropped = all(state.get(_DROPPED) for state in states.values()) if states else scaler in _interrupted
+    _interrupted.discard(scaler)
+    if all_dropped and new_scale is None:  # A dropped step says nothing about the scale.
         states.clear()
     else:
         original(scaler, new_scale)
 
 
 def install(undo: ExitStack) -> None:
-    for name, around in (("unscale_", _unscale), ("step", _step), ("update", _update)):
-        undo.callback(replace(GradScaler, name, wrapping(around)))  # type: ignore[arg-type]
+    covered: set[type] = set()
+    later = undo.enter_context(ExitStack())
+
+    def cover(kind: type) -> None:
+        if kind not in covered:
+            covered.add(kind)
+            for name, around in (("unscale_", _unscale), ("step", _step), ("update", _update)):
+                if name in vars(kind):
+                    later.callback(replace(kind, name, wrapping(around)))  # type: ignore[arg-type]
+        for subclass in kind.__subclasses__():
+            cover(subclass)
+
+    def covering_new_classes(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """FSDP's scaler has methods of its own, and may not have been imported yet."""
+        cover(GradScaler)
+        original(*args, **kwargs)
+
+    cover(GradScaler)
+    undo.callback(replace(GradScaler, "__init__", wrapping(covering_new_classes)))

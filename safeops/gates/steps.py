@@ -1,115 +1,165 @@
 """The decision at an optimizer step: take it, drop it, or drop it and raise."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
-from weakref import WeakKeyDictionary
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch.optim import Optimizer
 
 from safeops.faults import endings
 from safeops.faults.captures import is_capturing
+from safeops.faults.errors import SafeOpsError
 from safeops.faults.fault import Fault
 from safeops.faults.log import log_fault
 from safeops.faults.notices import count_dropped_step, tallies, warn, warn_of_skip
 from safeops.faults.owners import Owner, Strand, current, owners
 from safeops.faults.settings import settings
 from safeops.faults.sites import TRAINING
-from safeops.faults.taints import Taint, parameters_of, trains_modules
+from safeops.faults.taints import Taint, family, parameters_of, trains_modules
 from safeops.faults.untraced import untraced
-from safeops.faults.verdicts import deliver, is_distributed, raise_fault, too_many_skips
+from safeops.faults.verdicts import NO_GROUP, deliver, is_distributed, is_over_limit, raise_fault, too_many_skips
+from safeops.gates import ranks
 from safeops.gates.passing import new_faults
-from safeops.gates.ranks import agree, groups_for
 
-_NO_GROUP = (
-    "other ranks may hold gradients of this batch, so it is raised at every optimizer step from here on. To go on "
-    "after it, pass group: safeops.configure(group=torch.distributed.group.WORLD)"
-)
+_JOINING = "under join() the ranks cannot agree to drop a step, so this is raised at every optimizer step from here on"
 _CAUGHT = "this optimizer step is dropped: a fault was caught earlier in it, and zero_grad() was not called since"
 
-# For a step that was decided before the optimizer's own hook, as GradScaler needs: whether it is dropped.
-decided: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
+# Optimizers whose step in progress a wrapper has decided already, so that their own hook lets it pass.
+decided: WeakSet[Any] = WeakSet()
+# Whether each optimizer's latest step was dropped.
+outcomes: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+# Errors that every rank of the group is raising, so that a collective may follow them.
+raised_together: WeakSet[SafeOpsError] = WeakSet()
 
 
-def decide_early(optimizer: Optimizer) -> bool:
-    """Decide now, once for this step. The caller removes the entry from `decided` when the step is over."""
-    if optimizer not in decided:
-        decided[optimizer] = decide(optimizer)
-    return decided[optimizer]
+@dataclass(frozen=True)
+class _Ruling:
+    """Why a step is dropped. Every rank acts on the same one, so their counts of dropped steps stay equal."""
+
+    fault: Fault
+    raises: bool
+    counted: bool = False
+
+
+def was_dropped(optimizer: Any) -> bool:
+    return any(outcomes.get(member) for member in family(optimizer))
+
+
+def forget_outcome(optimizer: Any) -> None:
+    for member in family(optimizer):
+        outcomes.pop(member, None)
+
+
+@contextmanager
+def passing_the_hook(optimizer: Any) -> Iterator[None]:
+    members = [member for member in family(optimizer) if member not in decided]
+    decided.update(members)
+    try:
+        yield
+    finally:
+        decided.difference_update(members)
 
 
 @untraced
-def decide(optimizer: Optimizer) -> bool:
+def decide(optimizer: Optimizer, groups: ranks.Groups | None = None, *, keep_gradients: bool = False) -> bool:
     """Returns whether the step is dropped, and then its gradients are None. They also are if this raises for it."""
     if is_capturing():
         return False
-    owner = current()
-    groups = groups_for(optimizer, owner.strand)
-    fresh = [fault for _, fault in new_faults()]
-    taint = owner.strand.taint
-    if taint is None or not taint.applies_to(optimizer):
-        taint = _taint_of_finished_thread(optimizer)
-    if taint is None:
-        taint, theirs = _taint_of_worker_thread(optimizer, owner.strand)
-        fresh += theirs
+    owner, members = current(), family(optimizer)
+    outcomes.update(dict.fromkeys(members, False))
+    if groups is None:
+        groups = ranks.groups_for(optimizer, owner.strand)
+    taint, fresh = _taint_for(optimizer, owner.strand)
+    owner.strand.feeding = False
     if taint is None and not groups:
         for fault in fresh:
             deliver(owner, fault)
-    # The step deals with what was warned of during it, so a later check() must not raise that.
+        if not owner.strand.owes_error:
+            take_held(owner)
+        return False
+    ruling = own = _own_ruling(owner, taint, fresh, together=bool(groups))
+    if groups:
+        ruling = ranks.agree(own, groups, lambda news: news.raises)
+    if ruling is None:
+        _warn_of(fresh)
+        return False
+
+    outcomes.update(dict.fromkeys(members, True))
+    for member in () if keep_gradients else members:
+        for parameter in parameters_of(member):
+            parameter.grad = None  # Zeros would still move the weights, by momentum and decay.
+    if taint is None:  # Another rank's gradients are in this rank's other optimizers too.
+        taint = owner.strand.taint = Taint(replace(ruling.fault, serials=()))
+    taint.agreed = taint.agreed or bool(groups)
+    if is_distributed() and not taint.agreed:
+        _drop_alone(owner, optimizer, taint, fresh)
+    else:
+        taint.was_dropped_by(optimizer)
+        _carry_out(ruling, taint, fresh, foreign=own is None, together=bool(groups))
+    return True
+
+
+def take_held(owner: Owner) -> Fault | None:
+    """The first fault that was only printed or warned of. Whoever takes it answers for it, in place of check()."""
+    held = next((each.held for each in owner.lineage() if each.held), None)
     for each in owner.lineage():
         each.held = None
-    if groups:
-        return _decide_together(owner, optimizer, taint, fresh, groups)
-    if taint is None:
-        return False
-
-    _drop(optimizer)
-    if is_distributed():
-        raise_fault(owner, taint.fault, _NO_GROUP, logged=not fresh)
-    never_raised = taint.open
-    taint.was_dropped_by(optimizer)
-    if settings.on_fault == "skip":
-        _skip_step(owner, taint, fresh)
-    elif fresh or never_raised:
-        raise_fault(owner, fresh[0] if fresh else taint.fault, logged=not fresh)
-    else:
-        warn(taint.fault, f"{_CAUGHT}: {taint.fault.headline}")
-    return True
-
-
-def _decide_together(
-    owner: Owner, optimizer: Optimizer, taint: Taint | None, fresh: list[Fault], groups: Sequence[Any]
-) -> bool:
-    skipping = settings.on_fault == "skip"
-    if skipping:
-        _warn_of(fresh)
-    # When raising, even a fault that taints nothing stops every rank: one that raised alone would leave them waiting.
-    own = taint.fault if taint is not None else None if skipping or not fresh else fresh[0]
-    fault = agree(own, groups)
-    if fault is None:
-        return False
-    _drop(optimizer)
     owner.strand.owes_error = False
-    if taint is None:  # Another rank's gradients are in this rank's other optimizers too.
-        taint = owner.strand.taint = Taint(replace(fault, serials=()))
-    taint.was_dropped_by(optimizer)
+    return held
+
+
+def _own_ruling(owner: Owner, taint: Taint | None, fresh: list[Fault], *, together: bool) -> _Ruling | None:
+    raising, owed = settings.on_fault == "raise", owner.strand.owes_error
+    # Only an agreement can pay what is owed to the other ranks.
+    held = take_held(owner) if together or not owed else None
+    # Even a fault that taints nothing stops every rank: one that raised alone would leave the others waiting.
+    first = held if owed and held else fresh[0] if raising and fresh else None
+    if first is not None:
+        return _Ruling(first, raises=True)
+    return None if taint is None else _Ruling(taint.fault, raising and taint.open, taint.counted)
+
+
+def _drop_alone(owner: Owner, optimizer: Optimizer, taint: Taint, fresh: list[Fault]) -> None:
+    """In a distributed job, for an optimizer at whose step the ranks do not agree."""
+    if not (ranks.agreement_is_due(owner.strand) and taint.release(optimizer)):
+        raise_fault(owner, taint.fault, _JOINING if ranks.is_joining() else NO_GROUP, logged=not fresh)
+    for fault in fresh:
+        deliver(owner, fault)
+
+
+def _carry_out(ruling: _Ruling, taint: Taint, fresh: list[Fault], *, foreign: bool, together: bool) -> None:
+    fault, skipping = ruling.fault, settings.on_fault == "skip"
+    taint.counted = True
+    if ruling.raises:
+        _raise(fault, taint, fresh, together)
     if not skipping:
-        if own is not None and fresh:
-            log_fault(own, "raised")
-        raise_fault(owner, fault, logged=True)
-    if own is None and not taint.counted:
-        warn_of_skip(fault, f'on_fault="skip": the step is dropped on every rank, for this fault on rank {fault.rank}')
-    _skip_step(owner, taint, [])
-    return True
-
-
-def _skip_step(owner: Owner, taint: Taint, fresh: list[Fault]) -> None:
-    if not taint.counted:
-        taint.counted = True
+        warn(fault, f"{_CAUGHT}: {fault.headline}")
+        return
+    if not ruling.counted:
         count_dropped_step()
-        if settings.max_skips is not None and tallies.recent.steps > settings.max_skips:
-            raise_fault(owner, taint.fault, too_many_skips(), logged=not fresh)
+        if is_over_limit(tallies.recent.steps):
+            _raise(fault, taint, fresh, together)
+        if foreign:
+            warn_of_skip(fault, f'on_fault="skip": every rank drops this step, for this fault on rank {fault.rank}')
     _warn_of(fresh)
+
+
+def _raise(fault: Fault, taint: Taint, fresh: list[Fault], together: bool) -> NoReturn:
+    taint.was_raised()
+    for own in fresh[:1]:
+        log_fault(own, "raised")
+    raise mark_together(stopping_error(fault)) if together else stopping_error(fault)
+
+
+def stopping_error(fault: Fault) -> SafeOpsError:
+    return fault.error(too_many_skips()) if settings.on_fault == "skip" else fault.error()
+
+
+def mark_together(error: SafeOpsError) -> SafeOpsError:
+    raised_together.add(error)
+    return error
 
 
 def _warn_of(fresh: list[Fault]) -> None:
@@ -119,31 +169,25 @@ def _warn_of(fresh: list[Fault]) -> None:
         warn_of_skip(fault, f'on_fault="skip": {outcome}')
 
 
-def _drop(optimizer: Optimizer) -> None:
-    # Zeros would still move the weights, by momentum and decay.
-    for parameter in parameters_of(optimizer):
-        parameter.grad = None
-
-
-def _taint_of_finished_thread(optimizer: Optimizer) -> Taint | None:
+def _taint_for(optimizer: Optimizer, strand: Strand) -> tuple[Taint | None, list[Fault]]:
+    """The taint on this step, and the faults that nobody has been told of yet."""
+    fresh = [fault for _, fault in new_faults()]
+    if strand.taint is not None and strand.taint.applies_to(optimizer):
+        return strand.taint, fresh
     endings.bury_orphans()
-    for strand in list(endings.tainted_strands):
-        taint = strand.taint
+    for finished in list(endings.tainted_strands):
+        taint = finished.taint
         if taint and taint.applies_to(optimizer) and trains_modules(optimizer, taint.fault.serials) is not False:
-            endings.answered(strand)
-            return taint
-    return None
-
-
-def _taint_of_worker_thread(optimizer: Optimizer, strand: Strand) -> tuple[Taint | None, list[Fault]]:
-    """A live thread ran this optimizer's own modules with gradients on, so its fault is this step's."""
+            endings.answered(finished)
+            return taint, fresh
+    # A live thread that ran this optimizer's own modules with gradients on has fed this step too.
     for other in owners.snapshot():
         if other.strand is strand or other.strand.finished or other.closed or other.parent:
             continue
         other.ledgers[TRAINING].wait()
         record, taint = other.ledgers[TRAINING].peek(), other.strand.taint
         if record and trains_modules(optimizer, record["modules"]) and (fault := other.collect()):
-            return other.strand.taint, [fault]
+            return other.strand.taint, [*fresh, fault]
         if taint and taint.open and trains_modules(optimizer, taint.fault.serials):
-            return taint, []
-    return None, []
+            return taint, fresh
+    return None, fresh

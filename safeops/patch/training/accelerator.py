@@ -1,0 +1,48 @@
+"""accelerate: a dropped step counts as skipped, which holds the scheduler back, and its loss is not logged."""
+
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+from safeops.faults.owners import current
+from safeops.gates.passing import gate
+from safeops.gates.replacing import replace, wrapping
+from safeops.gates.steps import decide, forget_outcome, was_dropped
+
+_TRAINING_LOSS = re.compile(r"((train|training|step|batch)[_/ .-])*loss(/train)?", re.IGNORECASE)
+
+
+def _or_dropped(skipped: Any) -> property:
+    return property(lambda optimizer: skipped.fget(optimizer) or was_dropped(optimizer), doc=skipped.__doc__)
+
+
+def _backward(original: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    """A new step has begun, so the last one's outcome says nothing about this loss."""
+    for optimizer in accelerator._optimizers:
+        forget_outcome(optimizer)
+    return original(accelerator, *args, **kwargs)
+
+
+def _lomo_backward(original: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    """LOMO has no step: its backward moves the weights."""
+    return None if any(list(map(decide, accelerator._optimizers))) else original(accelerator, *args, **kwargs)
+
+
+def _log(original: Callable[..., Any], accelerator: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+    gate()
+    taint = current().strand.taint
+    if isinstance(values, dict) and ((taint and taint.open) or any(map(was_dropped, accelerator._optimizers))):
+        values = {name: value for name, value in values.items() if not _TRAINING_LOSS.fullmatch(str(name))}
+    return original(accelerator, values, *args, **kwargs)
+
+
+def install(module: ModuleType, undo: ExitStack) -> None:
+    """For `accelerate.accelerator`."""
+    optimizers = module.AcceleratedOptimizer
+    for kind in (optimizers, *optimizers.__subclasses__()):
+        if "step_was_skipped" in vars(kind):
+            undo.callback(replace(kind, "step_was_skipped", _or_dropped))
+    for name, around in (("backward", _backward), ("lomo_backward", _lomo_backward), ("log", _log)):
+        undo.callback(replace(module.Accelerator, name, wrapping(around)))  # type: ignore[arg-type]
