@@ -1,7 +1,8 @@
 """A bad index on the GPU becomes an ordinary Python exception. The public interface is `__all__`; the rest is private."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+
+TYPE_CHECKING = False  # Importing typing would cost every process that starts with SAFEOPS=1.
 
 if TYPE_CHECKING:
     from safeops.faults.errors import IndexOutOfRangeError, InvalidValueError, SafeOpsError
@@ -53,7 +54,7 @@ _HOMES = {
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         for home, names in _HOMES.items():
             if name in names:
                 value = globals()[name] = getattr(import_module(f"safeops.{home}"), name)

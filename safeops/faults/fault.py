@@ -85,8 +85,9 @@ class Fault:
         seen = self.sighting
         name = {"embedding": "input", "embedding_bag": "input", "nll_loss": "target"}.get(seen.op, "index")
         name = {"offsets": "offsets", "range": "input", "mass": "row"}.get(seen.operand, name)
+        name = "target" if seen.op == "binary_cross_entropy" and seen.detail else name
         parts = [
-            self.module or (seen.op if self.module is None else f"{seen.op} in the model's own forward"),
+            self._module(),
             seen.shape and f"{name}{list(seen.position)} of shape {seen.shape}",
             seen.shape and f"{seen.count} bad {self.noun}{'s' if seen.count != 1 else ''}",
             seen.device,
@@ -94,6 +95,13 @@ class Fault:
             self.step is not None and f"step {self.step}",
         ]
         return ", ".join(part for part in parts if part)
+
+    def _module(self) -> str:
+        if self.module is None:
+            return self.sighting.op
+        if not self.module:
+            return f"{self.sighting.op} in the model itself"
+        return f"module {self.module}" if self.module[0].isdigit() else self.module
 
     def _data(self) -> str | None:
         rows = self.dataset_rows

@@ -1,6 +1,7 @@
 """The gate on reading a tensor's values on the host. The read has waited already, so it only looks at the flags."""
 
 import functools
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from safeops import _native
+from safeops.faults.callers import Author, author_of
 from safeops.faults.captures import captured_ledgers
 from safeops.faults.endings import bury_orphans
 from safeops.faults.owners import current
@@ -30,10 +32,10 @@ def _after_read(tensor: Tensor, *_: object, **__: object) -> None:
     if not can_raise() or inside_a_step() or is_tracing():
         return
     bury_orphans()
-    for owner in current().lineage():
-        in_graph = not host_only and any(ledger.flagged(False) for ledger in captured_ledgers(owner.strand))
-        if (owner.flagged(host_only) or in_graph) and (fault := collect(owner)):
-            deliver(owner, fault)
+    owner = current()
+    in_graph = not host_only and any(ledger.flagged(False) for ledger in captured_ledgers(owner.strand))
+    if (owner.flagged(host_only) or in_graph) and (fault := collect(owner)):
+        deliver(owner, fault)
 
 
 @untraced
@@ -42,9 +44,12 @@ def _after_move(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
     with torch._C.DisableTorchFunction():
         from_card = tensor.is_cuda
         device = target.device if isinstance(target, Tensor) else target
-    # For a CPU tensor, .to(other.device) is a model's own plumbing; only a spelled-out "cpu" is a read.
-    named = isinstance(device, str) or (from_card and isinstance(device, torch.device))
-    if named and str(device).startswith("cpu") and not kwargs.get("non_blocking"):
+    if not isinstance(device, str | torch.device) or not str(device).startswith("cpu") or kwargs.get("non_blocking"):
+        return
+    # On the CPU, a model's .to(other.device) stands for a move between cards, which is no read.
+    caller = sys._getframe(1).f_code
+    by_the_user = author_of(caller.co_filename) == Author.USER and caller.co_name != "forward"
+    if from_card or by_the_user or isinstance(device, str):
         _after_read(tensor)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from safeops import _native
 from safeops.ops.arguments import (
@@ -88,9 +88,13 @@ def moe_combine(rows: Tensor, routing: Routing, weights: Tensor) -> Tensor:
     require_same_device(op, "weights", weights, "rows", rows)
     if rows.shape[0] != places.numel():
         raise ValueError(f"{op}: there are {rows.shape[0]} rows, but moe_gather returned {places.numel()}")
-    if weights.shape != places.shape:
-        message = f"{op}: weights must have shape (tokens, top_k) = {tuple(places.shape)}, not {tuple(weights.shape)}"
-        if weights.shape == (places.shape[0], routing.counts.shape[0]):
+    require_top_k_weights(weights, places.shape, routing.counts.shape[0])
+    return combine_rows(rows, places, weights)
+
+
+def require_top_k_weights(weights: Tensor, slots: Size, num_experts: int) -> None:
+    if weights.shape != slots:
+        message = f"moe_combine: weights must have shape (tokens, top_k) = {tuple(slots)}, not {tuple(weights.shape)}"
+        if weights.shape == (slots[0], num_experts):
             message += ": they have a column for each expert. Pass weights.gather(1, expert_indices)"
         raise ValueError(message)
-    return combine_rows(rows, places, weights)

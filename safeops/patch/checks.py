@@ -205,7 +205,7 @@ def rates(site: str, rate: Tensor, *rest: Any, **_: Any) -> Arguments:
 
 
 def sampling_weights(site: str, weights: Tensor, *rest: Any, **_: Any) -> Arguments:
-    if weights.dtype in REAL_DTYPES and weights.dim() in (1, 2):
+    if weights.dtype in REAL_DTYPES and weights.dim() in (1, 2) and weights.shape[-1] <= 2**24:
         weights = guard_weights(weights, variant(site, operand="range"), variant(site, operand="mass"))
     return weights, *rest
 

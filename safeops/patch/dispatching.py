@@ -15,11 +15,13 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
 from safeops import _native
+from safeops.faults.errors import IndexOutOfRangeError
 from safeops.faults.sites import QUIET
 from safeops.faults.untraced import untraced
 from safeops.patch.checks import Check
 from safeops.patch.compiling.state import is_for_export
 from safeops.patch.labels import in_the_users_shape
+from safeops.patch.refusals import has_wrong_shapes, writes_over_its_index
 from safeops.patch.table import GUARDS, Guard
 
 _BELOW = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
@@ -52,7 +54,7 @@ def _has_cuda_kernels() -> bool:
 
 
 def _kernel(op: OpOverload, site: str, check: Check, own: Callable[..., Any] | None) -> Callable[..., Any]:
-    redispatch = op._handle.redispatch_boxed
+    redispatch, writes = op._handle.redispatch_boxed, op._schema.is_mutable
 
     def guarded(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         below, checked = _routes.get(keys.raw_repr()) or _route(keys)
@@ -62,7 +64,15 @@ def _kernel(op: OpOverload, site: str, check: Check, own: Callable[..., Any] | N
         try:
             if own is not None and (result := own(site, *args)) is not None:
                 return result
-            return redispatch(below, *check(site, *args, **kwargs), **kwargs)
+            safe = check(site, *args, **kwargs)
+            if writes and writes_over_its_index(args, safe, kwargs):
+                safe = args
+            return redispatch(below, *safe, **kwargs)
+        except IndexOutOfRangeError as error:
+            if error.high and has_wrong_shapes(op, args, kwargs):
+                # Stock looks at its arguments before their values, so its own complaint comes first.
+                redispatch(below, *check(QUIET, *args, **kwargs), **kwargs)
+            raise
         finally:
             _nesting.inside = False
 

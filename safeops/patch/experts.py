@@ -14,7 +14,7 @@ from safeops.faults.sites import QUIET
 from safeops.gates.replacing import replace
 from safeops.ops.arguments import INDEX_DTYPES, REAL_DTYPES
 from safeops.ops.guards import guard_index
-from safeops.ops.moe import MOST_EXPERTS, gather_for_experts, moe_combine, require_expert_indices
+from safeops.ops.moe import MOST_EXPERTS, gather_for_experts, moe_combine, require_expert_indices, require_top_k_weights
 from safeops.ops.rows import gather
 from safeops.patch.coverage import is_ours
 
@@ -31,6 +31,7 @@ def _fits(experts: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> 
         all(map(is_ours, (hidden_states, ids, weights)))
         and hidden_states.dim() == ids.dim() == 2
         and hidden_states.dtype in REAL_DTYPES
+        and weights.dtype in REAL_DTYPES
         and 0 < experts.num_experts <= MOST_EXPERTS
         and hidden_states.device == ids.device == weights.device
         # Stock also takes weights of any shape that has an entry for each id.
@@ -80,6 +81,8 @@ def _checking_ids(stock: Forward, *, skips_one_past: bool) -> Forward:
         hidden_states, ids, weights, *rest = args
         if ids.is_floating_point():
             require_expert_indices(ids)
+        if weights.dim() == ids.dim() == 2 and weights.shape[1] == count:  # The eager loop would read the first k.
+            require_top_k_weights(weights, ids.shape, count)
         if ids.dtype not in INDEX_DTYPES or not is_ours(ids):
             return stock(experts, *args, **kwargs)
         ignored = (count,) if skips_one_past else ()

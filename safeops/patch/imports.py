@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 Callback = Callable[[ModuleType], None]
 
@@ -87,7 +86,7 @@ class _WatchedSpec(ModuleSpec):
     that is already under way.
     """
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if name == "_initializing" and not value:
             _unwatch(self)

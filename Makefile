@@ -1,0 +1,45 @@
+# `make demo` and `make test` need only Python 3.10 or later and a C++ compiler; they create .venv themselves.
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py safeops.pth
+CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+# Each worker holds torch, transformers and at times a compiler in memory.
+WORKERS ?= $(shell n=$$(nproc); echo $$((n > 8 ? 8 : n)))
+PYTEST := -m pytest -q -n $(WORKERS) --dist loadgroup
+export OMP_NUM_THREADS ?= 2
+
+.PHONY: demo test lint bench gpu-check clean
+
+demo: .venv/.built
+	$(BIN)/python examples/demo.py
+
+# Where there is an nvcc, a build without CUDA kernels is a failure rather than a reason to skip their checks.
+test: lint .venv/.built
+	SAFEOPS_REQUIRE_CUDA=$(if $(shell command -v nvcc),1,0) $(BIN)/python $(PYTEST)
+
+lint: .venv/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+bench: .venv/.built
+	env -u OMP_NUM_THREADS $(BIN)/python -m benchmarks
+
+# For a GPU machine with no network: uses the Python that is there, with its own torch.
+gpu-check:
+	PYTHON=$(PYTHON) WORKERS=$(WORKERS) bash tests/gpu_check.sh
+
+clean:
+	rm -rf build safeops/_native*.so .venv/.built
+
+.venv/.ready: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q --upgrade 'pip>=25.1'
+	$(BIN)/python -m pip install -q torch==2.13.0
+	$(BIN)/python -m pip install -q --group dev
+	touch $@
+
+.venv/.built: .venv/.ready $(NATIVE)
+	$(BIN)/python -m pip install -q --no-build-isolation --no-deps -e .
+	touch $@
