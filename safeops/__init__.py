@@ -1,4 +1,4 @@
-"""A bad index on the GPU becomes an ordinary Python exception. The public interface is `__all__`; the rest is private."""
+"""A bad index on the GPU becomes an ordinary Python exception. `__all__` is public, and the rest is private."""
 
 from importlib import import_module
 

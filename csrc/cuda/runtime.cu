@@ -1,3 +1,5 @@
+#include <dlfcn.h>
+
 #include <map>
 
 #include "cuda/launch.cuh"
@@ -27,15 +29,40 @@ void zero_now(int device, void* memory, size_t bytes) {
   require(cudaStreamSynchronize(stream));
 }
 
+// The driver's own calls, found at run time so that the module loads on a machine without one.
+struct Contexts {
+  int (*get)(void**) = nullptr;
+  int (*set)(void*) = nullptr;
+
+  Contexts() {
+    if (void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD)) {
+      get = reinterpret_cast<decltype(get)>(dlsym(driver, "cuCtxGetCurrent"));
+      set = reinterpret_cast<decltype(set)>(dlsym(driver, "cuCtxSetCurrent"));
+    }
+  }
+};
+
+const Contexts& contexts() {
+  static const Contexts found;
+  return found;
+}
+
 }  // namespace
 
 OnDevice::OnDevice(int device) : device_(device) {
   require(cudaGetDevice(&before_));
-  if (before_ != device_) require(cudaSetDevice(device_));
+  void* context = nullptr;
+  had_no_context_ = contexts().get && contexts().set && contexts().get(&context) == 0 && !context;
+  if (had_no_context_ || before_ != device_) require(cudaSetDevice(device_));
 }
 
 OnDevice::~OnDevice() {
-  if (before_ != device_) cudaSetDevice(before_);
+  // A thread that has not used CUDA counts as being on card 0, and switching back would start a context there.
+  if (had_no_context_) {
+    contexts().set(nullptr);
+  } else if (before_ != device_) {
+    cudaSetDevice(before_);
+  }
 }
 
 std::vector<Slot> allocate_slots(int device) {

@@ -22,6 +22,7 @@ class OnDevice {
 
  private:
   int device_, before_;
+  bool had_no_context_ = false;
 };
 
 // Raw allocations, never freed: torch's allocator could hand them to a graph's pool, and graphs keep the addresses.

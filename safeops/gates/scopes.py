@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import torch
+from torch._compile import _disable_dynamo
 
 from safeops.faults.errors import SafeOpsError
 from safeops.faults.notices import tell
@@ -12,7 +12,7 @@ from safeops.gates.installing import GATES
 from safeops.gates.passing import can_raise, raise_if_faulty
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def check() -> None:
     """Wait for the device, and raise the first fault that this scope, or else this thread, has not reported yet."""
     raise_if_faulty(current())

@@ -48,7 +48,9 @@ def generating(original: Callable[..., Any], self: nn.Module, *args: Any, **kwar
 def _gate_inputs() -> None:
     """The prompt's embeddings may come from a faulty lookup. A training step's fault keeps to on_fault."""
     for owner, fault in new_faults() if can_raise() else ():
-        (deliver if fault.sighting.training else raise_fault)(owner, fault)
+        if not fault.sighting.training:
+            raise_fault(owner, fault)
+        deliver(owner, fault)
 
 
 def _copies(model: nn.Module, facts: Mapping[str, Any]) -> int:

@@ -12,6 +12,7 @@ from safeops.ops.guards import MOST_STRIDED_AXES
 from safeops.ops.registry import direct
 from safeops.ops.rows import NO_SKIP, gather_rows, scatter_rows, sum_rows
 from safeops.patch.checks import rows_fit
+from safeops.patch.refusals import is_alias_of
 
 _gather, _sum = direct(gather_rows), direct(sum_rows)
 # Every dtype that DLPack has described from its first version; the rest go to stock.
@@ -49,8 +50,8 @@ def _can_scatter(data: Tensor, dim: int, index: Tensor, source: Tensor) -> bool:
         and data.numel() > 0
         and data.dim() <= MOST_STRIDED_AXES
         and 0 not in data.stride()
-        and not torch._C._is_alias_of(data, source)
-        and not torch._C._is_alias_of(data, index)
+        and not is_alias_of(data, source)
+        and not is_alias_of(data, index)
         and not torch.are_deterministic_algorithms_enabled()
     )
 

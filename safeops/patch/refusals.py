@@ -1,6 +1,7 @@
 """Calls that stock refuses on the host. A guard must not put its own error, or a silent success, in the way."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch.utils._pytree import tree_map_only
 
 from safeops.ops.arguments import INDEX_DTYPES
 from safeops.patch.checks import Arguments
+
+is_alias_of: Callable[[Tensor, Tensor], bool] = vars(torch._C)["_is_alias_of"]
 
 
 def has_wrong_shapes(op: OpOverload, args: Arguments, kwargs: dict[str, Any]) -> bool:
@@ -24,14 +27,11 @@ def has_wrong_shapes(op: OpOverload, args: Arguments, kwargs: dict[str, Any]) ->
 
 def writes_over_its_index(args: Arguments, safe: Arguments, kwargs: dict[str, Any]) -> bool:
     """Stock refuses that, but could not see it in a safe copy."""
-    written = kwargs.get("out", args[0])
+    written = cast(Tensor, kwargs.get("out", args[0]))
     if written.dtype not in INDEX_DTYPES or not written.is_contiguous():
         return False
     replaced = (old for old, new in zip(args[1:], safe[1:], strict=False) if old is not new and isinstance(old, Tensor))
-    return any(
-        index.is_contiguous() and torch._C._is_alias_of(written, index) and _meet(written, index)
-        for index in replaced
-    )
+    return any(index.is_contiguous() and is_alias_of(written, index) and _meet(written, index) for index in replaced)
 
 
 def _meet(first: Tensor, second: Tensor) -> bool:

@@ -34,9 +34,9 @@ def assertion(place="Indexing.cu:1422: indexSelectLargeIndex:", condition="srcIn
 def traceback(source="scores = scores.softmax(-1)", error=ASSERTED):
     return (
         "Traceback (most recent call last):\n"
-        '  File "/home/kim/fit.py", line 61, in <module>\n'
+        '  File "/srv/jobs/fit.py", line 61, in <module>\n'
         "    loss = net(**batch).loss\n"
-        '  File "/home/kim/layers.py", line 12, in forward\n'
+        '  File "/srv/jobs/layers.py", line 12, in forward\n'
         f"    {source}\n"
         f"    ^^^^^^^^\n{error}"
     )

@@ -51,7 +51,7 @@ def test_interleaved_ranks_keep_their_own_lines(newline):
     failed = prefixed("[rank5]: ", traceback()).splitlines()
     lines = [line for pair in zip(failed, BYSTANDER.splitlines() * 2, strict=False) for line in pair]
     result = explained(newline.join(lines))
-    assert result.details["traceback"]["line"] == "/home/kim/layers.py:12 in forward:  scores = scores.softmax(-1)"
+    assert result.details["traceback"]["line"] == "/srv/jobs/layers.py:12 in forward:  scores = scores.softmax(-1)"
 
 
 def test_a_prefix_of_any_form_stays_out_of_the_blamed_line():
