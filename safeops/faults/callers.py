@@ -84,9 +84,15 @@ def line_at(function: int, instruction: int) -> Line | None:
     if code is None:
         return None
     lines = (line for start, end, line in code.co_lines() if start <= instruction < end and line)
-    number = next(lines, code.co_firstlineno)
-    source = linecache.getline(code.co_filename, number).strip()
-    return Line(code.co_filename, number, getattr(code, "co_qualname", code.co_name), source)
+    return line_in(code, next(lines, code.co_firstlineno))
+
+
+def line_in(code: CodeType, number: int) -> Line:
+    # Dynamo gives a name of its own to what follows a graph break.
+    function = re.sub(
+        r"(?:torch_dynamo_resume_in_)+(\w+?)(?:_at_\d+)+$", r"\1", getattr(code, "co_qualname", code.co_name)
+    )
+    return Line(code.co_filename, number, function, linecache.getline(code.co_filename, number).strip())
 
 
 def modules_numbered(serials: Iterable[int]) -> list[torch.nn.Module]:

@@ -1,28 +1,39 @@
 """Where traced code came from. A compiled graph's frames say nothing of that, so its sites carry it as plain text."""
 
 import hashlib
-import linecache
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import astuple
 from typing import Any
 
 import torch
 from torch import nn
 
-from safeops.faults.callers import Author, author_of
+from safeops.faults.callers import Author, author_of, line_in
 from safeops.faults.sites import Site, variant
 from safeops.faults.untraced import at_trace_time
 
 Place = tuple[tuple[str, object], ...]  # Fields of a Site.
 
+_COMPILERS_OWN = ("torch.fx.", "torch._dynamo.backends.")  # Graphs, and DDP's wrappers around their pieces.
 # The outermost module of each trace. Dynamo traces anew in every process, even where the graph is in a cache.
 _roots: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
 
 
 def traced_place(output: Any) -> Place:
     """What the native stack walk would find, read off the frames that Dynamo's `output` graph is tracing."""
+    fields: dict[str, object] = {"traced": True}
+    if torch.is_grad_enabled():
+        fields["training"] = True
+    # These are Dynamo's insides and the user's modules. A surprise in them costs a name, not the compilation.
+    with suppress(Exception):
+        fields.update(_read_frames(output))
+    return tuple(fields.items())
+
+
+def _read_frames(output: Any) -> dict[str, object]:
     frames = list(_outwards(output.current_tx))
     fields: dict[str, object] = {}
     if written := [frame for frame in frames if author_of(frame.f_code.co_filename) != Author.FRAMEWORK]:
@@ -34,11 +45,9 @@ def traced_place(output: Any) -> Place:
             surveys[id(modules[-1])] = _survey(modules[-1], frames[-1].f_code)
         fields["module_root"], paths = surveys[id(modules[-1])]
         fields["module_path"] = next(paths[id(module)] for module in modules if id(module) in paths)
-    if torch.is_grad_enabled():
-        fields["training"] = True
     if any(frame.f_code.co_name == "backward" for frame in written):
         fields["own_backward"] = True
-    return tuple(fields.items())
+    return fields
 
 
 @at_trace_time
@@ -63,12 +72,8 @@ def _outwards(frame: Any) -> Iterator[Any]:
         frame = frame.parent
 
 
-def _line_of(frame: Any) -> tuple[str, int, str, str]:
-    code = frame.f_code
-    name = getattr(code, "co_qualname", code.co_name)
-    if code.co_name.startswith("torch_dynamo_resume_in_"):  # What follows a graph break.
-        name = code.co_name.removeprefix("torch_dynamo_resume_in_").rpartition("_at_")[0]
-    return code.co_filename, frame.lineno, name, linecache.getline(code.co_filename, frame.lineno).strip()
+def _line_of(frame: Any) -> tuple[object, ...]:
+    return astuple(line_in(frame.f_code, frame.lineno))
 
 
 def _module_of(frame: Any) -> nn.Module | None:
@@ -94,13 +99,13 @@ def _survey(root: nn.Module, code: Any) -> tuple[str, dict[int, str]]:
 
 def with_traced_modules(running: Sequence[nn.Module], site: Site) -> list[nn.Module]:
     """The modules that eager mode would have had on its stack, innermost first."""
-    found = [module for module in running if not isinstance(module, torch.fx.GraphModule)]
+    found = [module for module in running if not type(module).__module__.startswith(_COMPILERS_OWN)]
     traced = _roots.get(site.module_root)
     # One graph serves every instance of a class, such as the layers of a model that are compiled one by one.
     candidates = (vars(module)["_modules"].get("_orig_mod", module) for module in found)
     root = next((module for module in candidates if traced is None or type(module) is type(traced)), traced)
     if site.module_path is None or root is None:
-        return found if site.user else list(running)
+        return found if site.traced else list(running)
     inside = [root]
     with suppress(AttributeError):
         for name in filter(None, site.module_path.split(".")):

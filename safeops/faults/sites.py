@@ -28,6 +28,7 @@ class Site:
     shifted: bool = False  # The operand starts at the second column of what the user passed.
     padded: bool = False  # And it has a column of padding at the end.
     # A compiled graph's frames say nothing of the code that it came from, so its sites do.
+    traced: bool = False
     user: Line | None = None
     inner: Line | None = None
     module_root: str = ""  # A name for the outermost module that was traced.
@@ -48,7 +49,7 @@ def variant(text: str, **changes: object) -> str:
 
 
 def is_placed(text: str) -> bool:
-    return not _fields_of(text).keys().isdisjoint(("user", "module_path", "training"))
+    return "traced" in _fields_of(text)
 
 
 def _fields_of(text: str) -> dict[str, object]:

@@ -39,6 +39,9 @@ class _Running:
     met_stock_loss: bool = False
 
 
+untraced(_Running.__init__)
+
+
 def in_the_users_shape(check: Check) -> Check:
     """Losses reshape their targets. Report a position, and the batch's rows, as the user passed them."""
 
@@ -108,7 +111,7 @@ def watching_labels(original: Callable[..., Any], self: nn.Module, *args: Any, *
         if classes is None:
             return original(self, *args, **kwargs)
         result = original(self, *args, **_with_safe_labels(kwargs, name, classes))
-        _report_labels(kwargs, name, classes, causal, running.met_stock_loss)
+        _report_labels(self, kwargs, name, classes, causal, running.met_stock_loss)
         return result
     finally:
         owner.differentiating, owner.labels = before
@@ -123,7 +126,7 @@ def _traced_call(original: Callable[..., Any], self: nn.Module, args: Arguments,
     result = original(self, *args, **(kwargs if classes is None else _with_safe_labels(kwargs, name, classes)))
     note_labels(kwargs[name], shifted, False)
     if classes is not None:  # Whether a stock loss ran is not known yet, and a false alarm is the worse mistake.
-        _report_labels(kwargs, name, classes, causal, True)
+        _report_labels(self, kwargs, name, classes, causal, True)
     return result
 
 
@@ -139,8 +142,9 @@ def _labels_name(kwargs: dict[str, Any]) -> str | None:
 def _reading_of(called: Any, name: str) -> tuple[bool, bool, int | None]:
     """Whether the loss skips the first column, whether it pads one to do so, and its classes if it may be fused."""
     model = called.get_base_model() if hasattr(type(called), "get_base_model") else called  # PEFT calls forward itself.
+    model_class: type = type(model)
     causal = name == "labels" and _is_causal(model)
-    return causal, causal and _uses_shared_loss(type(model)), _classes_if_fused(model)
+    return causal, causal and _uses_shared_loss(model_class), _classes_if_fused(model)
 
 
 @at_trace_time
@@ -155,8 +159,10 @@ def _with_safe_labels(kwargs: dict[str, Any], name: str, classes: int) -> dict[s
 
 
 @untraced
-def _report_labels(kwargs: dict[str, Any], name: str, classes: int, causal: bool, met_stock_loss: bool) -> None:
-    """Only after the forward, so that an id that is also an input is reported at the embedding."""
+def _report_labels(
+    self: nn.Module, kwargs: dict[str, Any], name: str, classes: int, causal: bool, met_stock_loss: bool
+) -> None:
+    """Last, so that an id that is also an input is reported at the embedding. `self` is for the stack walk."""
     read, ignore = kwargs[name][..., 1:] if causal else kwargs[name], kwargs.get("ignore_index", IGNORE_INDEX)
     if met_stock_loss:  # It has judged the markers.
         read = read.masked_fill((read < 0) & (read >= _LEAST_MARKER), ignore)

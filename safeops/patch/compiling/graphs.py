@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import operator
 import re
 import sys
 import weakref
@@ -11,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from safeops.faults.callers import OWN_FOLDER, graph_places
@@ -18,7 +20,7 @@ from safeops.faults.places import traced_place
 from safeops.gates.replacing import replace, wrapping
 from safeops.patch.compiling.state import PLACE, state
 
-_ASSIGNED = re.compile(r"\s+(\w+)")
+_ASSIGNED = re.compile(r"\s+(?:\w+\[.*?;  )?(\w+)")  # `name = ...`, or `x[i] = y;  name = x`.
 
 
 @wrapping
@@ -57,7 +59,21 @@ def _map_lines(graph: GraphModule) -> None:
         weakref.finalize(code, graph_places.pop, code.co_filename, None)
 
 
+@wrapping
+def _keeping_lookups(original: Callable[..., None], output: Any, *args: Any, **kwargs: Any) -> None:
+    """Dynamo drops an x[index] whose result is not used, before any guard is in. It keeps every other op."""
+    for node in () if output.export else output.graph.find_nodes(op="call_function", target=operator.getitem):
+        if (
+            not node.users
+            and sum(isinstance(one.meta.get("example_value"), Tensor) for one in node.all_input_nodes) > 1
+        ):
+            with output.graph.inserting_after(node):
+                output.graph.call_method("detach", (node,)).meta.update(node.meta)
+    original(output, *args, **kwargs)
+
+
 def hook_dynamo(output_graph: ModuleType, undo: ExitStack) -> None:
+    undo.callback(replace(output_graph.OutputGraph, "remove_unused_graphargs", _keeping_lookups))
     undo.callback(replace(output_graph.SubgraphTracer, "create_node", _placing))
     undo.callback(replace(output_graph.OutputGraph, "call_user_compiler", _compiling))
 

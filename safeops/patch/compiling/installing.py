@@ -8,6 +8,7 @@ from safeops.patch.coverage import patch_point
 _POINTS = (
     ("torch._dynamo.output_graph", "compiled graphs", graphs.hook_dynamo),
     ("torch._subclasses.functional_tensor", "the ops in compiled graphs", tracing.hook_functionalization),
+    ("torch._decomp.decompositions", "the names of decomposed ops", tracing.hook_decompositions),
     ("torch._functorch._aot_autograd.autograd_cache", "graphs from the compiler's cache", graphs.hook_cache),
     ("torch._inductor.compile_fx", "the order of a compiled graph's checks", ordering.hook_inductor),
 )

@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from safeops.faults.sites import parse
 from safeops.gates.replacing import replace, wrapping
 from safeops.ops.registry import site_positions
+from safeops.patch.compiling.bounds import is_within
 
 
 def _recording(graph: Graph) -> list[tuple[Node, Any, list[str]]]:
@@ -22,18 +23,21 @@ def _recording(graph: Graph) -> list[tuple[Node, Any, list[str]]]:
     ]
 
 
-def _drop_needless(graph: Graph) -> None:
+def _drop_needless(module: GraphModule) -> None:
     """Backward gets a copy of every guard whose operand was saved, and all layers check the same positions."""
+    graph = module.graph
     is_backward = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
     seen: dict[str, Node] = {}
     for node, op, sites in _recording(graph):
         reports = any(site and (not is_backward or parse(site).own_backward) for site in sites)
         if not node.users and not reports:
             graph.erase_node(node)
+        # checked_index promises a copy.
         elif op.name() == "safeops::guard_index" and reports and parse(sites[0]).op != "checked_index":
-            first = seen.setdefault(repr(node.args[: site_positions[op][0]]), node)
-            if first is not node and all(user.op != "output" for user in node.users):
-                node.replace_all_uses_with(first)
+            rule: Any = node.args[: site_positions[op][0]]
+            stand_in = rule[0] if is_within(module, *rule[:3]) else seen.setdefault(repr(rule), node)
+            if stand_in is not node:
+                node.replace_all_uses_with(stand_in)
                 graph.erase_node(node)
 
 
@@ -46,13 +50,15 @@ def _chain(graph: Graph) -> None:
         arguments = op._schema.arguments
         if previous is not None and arguments[-1].name == "after":
             node.args = (*node.args[: len(arguments) - 1], previous)
+            if traced := node.meta.get("eager_input_vals"):  # Inductor pairs these with the arguments.
+                node.meta["eager_input_vals"] = (*traced[0][: len(arguments) - 1], previous.meta["val"]), traced[1]
         if isinstance(node.meta.get("val"), Tensor):
             previous = node
 
 
 @wrapping
 def _tidying(original: Callable[..., None], module: GraphModule, *args: Any, **kwargs: Any) -> None:
-    _drop_needless(module.graph)
+    _drop_needless(module)
     _chain(module.graph)
     original(module, *args, **kwargs)
 

@@ -6,8 +6,8 @@ and an op is still the one that eager mode would run: not decomposed, and in pla
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -27,6 +27,7 @@ from safeops.patch.compiling.state import PLACE, STAND_INS, state
 from safeops.patch.coverage import has_kernels_for
 from safeops.patch.table import GUARDS
 
+_AUTOGRAD = torch._C.DispatchKey.Autograd
 _PLAIN = (*STAND_INS, Tensor, torch.nn.Parameter)
 # Their bodies become part of one fused kernel, which cannot call another.
 _POINTWISE_BODIES = tuple(
@@ -102,13 +103,39 @@ def _guarding(
         return original(mode, op, types, args, kwargs) if result is NotImplemented else result
     if state.inside or op not in _rows():
         return original(mode, op, types, args, kwargs)
-    state.inside = True
-    try:
+    with _inside():
         with mode:
             args = _checked(op, args, kwargs or {})
         return original(mode, op, types, args, kwargs)
+
+
+@contextmanager
+def _inside() -> Iterator[None]:
+    state.inside = True
+    try:
+        yield
     finally:
         state.inside = False
+
+
+def _before_decomposing(op: OpOverload, decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not state.compiling or state.inside or not isinstance(args[0], STAND_INS):
+        return decompose(*args, **kwargs)
+    with _inside():
+        return decompose(*_checked(op, args, kwargs), **kwargs)
+
+
+def hook_decompositions(_: ModuleType, undo: ExitStack) -> None:
+    """A few ops come apart at autograd's key when they are traced, and their parts would report as themselves."""
+    for op in _rows():
+        if decompose := op.py_kernels.get(_AUTOGRAD):
+            undo.callback(_set_decomposition, op, decompose)
+            _set_decomposition(op, functools.partial(_before_decomposing, op, decompose))
+
+
+def _set_decomposition(op: OpOverload, decompose: Callable[..., Any]) -> None:
+    op.py_kernels[_AUTOGRAD] = decompose
+    op._dispatch_cache.clear()
 
 
 def hook_functionalization(functional_tensor: ModuleType, undo: ExitStack) -> None:
