@@ -10,8 +10,15 @@
 
 namespace safeops {
 
-// As safeops.faults.launching.Outcome.
+// As in safeops.faults.launching.
 enum Outcome { kNothingToSee, kFlaggedOnHost, kOnDevice };
+
+// With the tensor that the call made, if it makes its own.
+using Launched = std::pair<int, py::object>;
+
+inline Launched launched(Outcome outcome, py::handle result = py::none()) {
+  return {outcome, py::reinterpret_borrow<py::object>(result)};
+}
 
 class Call {
  public:
@@ -40,12 +47,12 @@ class Call {
 
   // `size` is roughly the bytes that the work moves. A long CPU loop lets other Python threads run.
   template <class Work>
-  int launch(const Work& work, int64_t size) const {
+  Launched launch(const Work& work, int64_t size, py::handle result = py::none()) const {
     if constexpr (gpu::kBuilt) {
       if (place_.device != Place::kHost) {
         const gpu::OnDevice current(place_.device);
         run(work, Gpu{place_.stream});
-        return ledger_ ? kOnDevice : kNothingToSee;
+        return launched(ledger_ ? kOnDevice : kNothingToSee, result);
       }
     }
     {
@@ -53,7 +60,7 @@ class Call {
       if (size > 1 << 16) released.emplace();
       run(work, Cpu{});
     }
-    return ledger_ && ledger_->flagged(true) ? kFlaggedOnHost : kNothingToSee;
+    return launched(ledger_ && ledger_->flagged(true) ? kFlaggedOnHost : kNothingToSee, result);
   }
 
  private:

@@ -9,9 +9,9 @@ int64_t histogram_size(int64_t pairs, int64_t experts) {
   return blocks > 1 ? blocks * (experts + 1) : 0;
 }
 
-int route_experts(py::handle watch, py::handle ids_handle, const py::tuple& ignored, bool ignore_above,
-                  py::handle places, py::handle row_tokens, py::handle row_experts, py::handle counts_handle,
-                  py::handle offsets, py::handle histogram) {
+Launched route_experts(py::handle watch, py::handle ids_handle, const py::tuple& ignored, bool ignore_above,
+                       py::handle places, py::handle row_tokens, py::handle row_experts, py::handle counts_handle,
+                       py::handle offsets, py::handle histogram) {
   const Tensor ids(ids_handle), counts(counts_handle, ids);
   const int64_t pairs = ids.count, experts = counts.count;
   expect(ids.rank == 2 && pairs <= INT32_MAX, "ids with two axes and under 2^31 entries");

@@ -5,10 +5,10 @@ namespace safeops {
 namespace {
 
 // `safe` has a place for every entry of the index, or none for the repeats along its stride-0 axes, or is None.
-int guard_indices(py::handle watch, py::handle index_handle, py::handle safe_handle, int64_t low, int64_t high,
-                  int64_t fill, const py::tuple& ignored, bool ignore_above, int64_t detail) {
+Launched guard_indices(py::handle watch, py::handle index_handle, py::handle safe_handle, int64_t low, int64_t high,
+                       int64_t fill, const py::tuple& ignored, bool ignore_above, int64_t detail) {
   const Tensor index(index_handle);
-  if (!index.count) return kNothingToSee;
+  if (!index.count) return launched(kNothingToSee);
   Call call(index);
   const Checked checked(call, watch, index, low, high, ignored, detail);
   GuardIndices work = {checked.rule, index.strided(true), nullptr, index.dtype, fill, checked.sink};
@@ -22,9 +22,10 @@ int guard_indices(py::handle watch, py::handle index_handle, py::handle safe_han
   return call.launch(work, work.distinct.count * index.item_bytes);
 }
 
-int guard_values(py::handle watch, py::handle values_handle, py::handle safe, double low, double high, double fill) {
+Launched guard_values(py::handle watch, py::handle values_handle, py::handle safe, double low, double high,
+                      double fill) {
   const Tensor values(values_handle);
-  if (!values.count) return kNothingToSee;
+  if (!values.count) return launched(kNothingToSee);
   Call call(values);
   const GuardValues work = {{values.reals(), low, high},
                             Tensor(safe, values).block(values.dtype, values.count),
@@ -33,10 +34,10 @@ int guard_values(py::handle watch, py::handle values_handle, py::handle safe, do
   return call.launch(work, values.count * values.item_bytes);
 }
 
-int guard_mass(py::handle watch, py::handle weights_handle, py::handle safe) {
+Launched guard_mass(py::handle watch, py::handle weights_handle, py::handle safe) {
   const Tensor weights(weights_handle);
   expect(weights.rank == 1 || weights.rank == 2, "one or two axes");
-  if (!weights.count) return kNothingToSee;
+  if (!weights.count) return launched(kNothingToSee);
   const int64_t columns = weights.sizes[weights.rank - 1];
   Call call(weights);
   GuardMass work = {{weights.reals(), weights.count / columns, columns},
@@ -46,10 +47,10 @@ int guard_mass(py::handle watch, py::handle weights_handle, py::handle safe) {
   return call.launch(work, weights.count * weights.item_bytes);
 }
 
-int guard_offsets(py::handle watch, py::handle offsets_handle, py::handle safe, int64_t total, bool from_zero) {
+Launched guard_offsets(py::handle watch, py::handle offsets_handle, py::handle safe, int64_t total, bool from_zero) {
   const Tensor offsets(offsets_handle);
   expect(total >= 0 && total < INT64_MAX, "a total that is not negative");
-  if (!offsets.count) return kNothingToSee;
+  if (!offsets.count) return launched(kNothingToSee);
   Call call(offsets);
   const GuardOffsets work = {{offsets.integers(), total, from_zero},
                              Tensor(safe, offsets).block(offsets.dtype, offsets.count),

@@ -29,7 +29,7 @@ void plan_unpad(py::handle mask_handle, py::handle unused_handle, py::handle ind
   Call(mask).launch(work, mask.count);
 }
 
-int invert_index(py::handle watch, py::handle index_handle, py::handle inverse_handle) {
+Launched invert_index(py::handle watch, py::handle index_handle, py::handle inverse_handle) {
   const Tensor index(index_handle), inverse(inverse_handle, index);
   expect(index.count <= INT32_MAX, "under 2^31 indices");
   Call call(index);
@@ -37,8 +37,8 @@ int invert_index(py::handle watch, py::handle index_handle, py::handle inverse_h
   return call.launch(InvertIndex{checked.rule, inverse.int32s(inverse.count), checked.sink}, inverse.count);
 }
 
-int choose_sequences(py::handle watch, py::handle index_handle, py::handle offsets_handle, py::handle chosen,
-                     py::handle starts) {
+Launched choose_sequences(py::handle watch, py::handle index_handle, py::handle offsets_handle, py::handle chosen,
+                          py::handle starts) {
   const Tensor index(index_handle), offsets(offsets_handle, index);
   expect(offsets.count > 0, "at least one offset");
   Call call(index);

@@ -1,4 +1,8 @@
 // Row gather, row scatter and their gradient.
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
 #include "bindings/call.h"
 
 namespace safeops {
@@ -37,29 +41,64 @@ void lay_out(CopyRows& work, const Tensor& indexed, const Tensor* walked, int di
   for (int axis = 0; axis < work.rank; ++axis) work.rows *= work.sizes[axis];
 }
 
-int copy_rows(py::handle watch, py::handle to_handle, py::handle from_handle, int dim, py::handle index_handle,
-              bool scatter, bool wrap) {
-  const Tensor to(to_handle), from(from_handle, to), index(index_handle, to);
-  const Tensor &indexed = scatter ? to : from, &walked = scatter ? from : to;
-  expect(dim >= 0 && dim < indexed.rank, "an axis of the tensor");
-  expect(to.item_bytes == from.item_bytes, "elements of one size");
-  expect(!scatter || from.rank == to.rank, "a source of the destination's rank");
-  int64_t moved = 1;
-  for (int axis = 0; axis < indexed.rank; ++axis) {
-    const int64_t size = axis == dim ? index.count : indexed.sizes[axis];
-    expect(!scatter || from.sizes[axis] == size, "a row for each index");
-    moved *= size;
-  }
-  expect(scatter || !wrap, "no negative indices in a gather");
-  if (!scatter) to.block(from.dtype, moved);
-  if (!index.count) return kNothingToSee;
+// The operands, if the row copy can take them. Asking here spares Python several microseconds of checks.
+struct Operands {
+  Tensor indexed, index;
+  int dim;
 
-  Call call(to);
-  const Checked checked(call, watch, index, wrap ? -indexed.sizes[dim] : 0, indexed.sizes[dim], py::tuple(), dim);
-  if (!moved) return call.launch(GuardIndices{checked.rule, checked.rule.index, nullptr, {}, 0, checked.sink}, 0);
+  static std::optional<Operands> of(py::handle indexed_handle, int64_t dim, py::handle index_handle) {
+    const std::optional<Tensor> indexed = Tensor::if_plain(indexed_handle), index = Tensor::if_plain(index_handle);
+    if (!indexed || !index || !indexed->is_beside(*index) || !index->is_index()) return {};
+    if (dim < -indexed->rank || dim >= indexed->rank || greater(indexed->rank, index->rank) > kMaxRank) return {};
+    return Operands{*indexed, *index, int(dim < 0 ? dim + indexed->rank : dim)};
+  }
+};
+
+Launched copy_rows(py::handle watch, const Operands& in, const Tensor& walked, bool scatter, bool wrap,
+                   py::handle result) {
+  if (!in.index.count) return launched(kNothingToSee, result);
+  const int64_t size = in.indexed.sizes[in.dim];
+  Call call(walked);
+  const Checked checked(call, watch, in.index, wrap ? -size : 0, size, py::tuple(), in.dim);
+  if (!walked.count) {
+    return call.launch(GuardIndices{checked.rule, checked.rule.index, nullptr, {}, 0, checked.sink}, 0, result);
+  }
+  const Tensor &to = scatter ? in.indexed : walked, &from = scatter ? walked : in.indexed;
   CopyRows work = {checked.rule, to.data, from.data, scatter, 0, -1, 0, 0, {}, {}, {}, checked.sink};
-  lay_out(work, indexed, scatter ? &walked : nullptr, dim, index.count);
-  return call.launch(work, moved * to.item_bytes);
+  lay_out(work, in.indexed, scatter ? &walked : nullptr, in.dim, in.index.count);
+  return call.launch(work, walked.count * walked.item_bytes, result);
+}
+
+// Makes a contiguous tensor in which the index's axes take the place of `dim`; or None, having done nothing.
+Launched gather_rows(py::handle watch, py::handle table, int64_t dim, py::handle index, bool wrap) {
+  const std::optional<Operands> in = Operands::of(table, dim, index);
+  if (!in) return launched(kNothingToSee, py::none());
+  int64_t sizes[2 * kMaxRank];
+  int64_t* end = std::copy_n(in->indexed.sizes, in->dim, sizes);
+  end = std::copy_n(in->index.sizes, in->index.rank, end);
+  end = std::copy(in->indexed.sizes + in->dim + 1, in->indexed.sizes + in->indexed.rank, end);
+  const py::object made = new_empty(table, sizes, end - sizes);
+  const Tensor out(made, in->indexed);
+  out.block(in->indexed.dtype, std::accumulate(sizes, end, int64_t{1}, std::multiplies()));
+  expect(out.item_bytes == in->indexed.item_bytes, "elements of one size");
+  return copy_rows(watch, *in, out, false, wrap, made);
+}
+
+// Returns the destination; or None, having done nothing, unless `source` is exactly a slice of it for each index.
+Launched scatter_rows(py::handle watch, py::handle destination, int64_t dim, py::handle index, py::handle source_handle,
+                      bool wrap) {
+  const std::optional<Operands> in = Operands::of(destination, dim, index);
+  const std::optional<Tensor> source = Tensor::if_plain(source_handle);
+  bool fits = in && source && in->index.rank == 1 && in->indexed.count && source->is_beside(in->indexed) &&
+              source->rank == in->indexed.rank &&
+              bit_cast<int>(source->element) == bit_cast<int>(in->indexed.element) &&
+              !in->indexed.may_overlap(*source) && !in->indexed.may_overlap(in->index);
+  for (int axis = 0; fits && axis < source->rank; ++axis) {
+    const int64_t size = in->indexed.sizes[axis];
+    fits =
+        source->sizes[axis] == (axis == in->dim ? in->index.count : size) && (size == 1 || in->indexed.strides[axis]);
+  }
+  return fits ? copy_rows(watch, *in, *source, true, wrap, destination) : launched(kNothingToSee, py::none());
 }
 
 void sum_rows(py::handle sums_handle, py::handle rows_handle, py::handle keys_handle, py::handle order,
@@ -88,7 +127,8 @@ void sum_rows(py::handle sums_handle, py::handle rows_handle, py::handle keys_ha
 }  // namespace
 
 void bind_rows(py::module_& module) {
-  module.def("copy_rows", copy_rows);
+  module.def("gather_rows", gather_rows);
+  module.def("scatter_rows", scatter_rows);
   module.def("sum_rows", sum_rows);
   module.def("partial_rows", SumRows::partial_rows);
 }

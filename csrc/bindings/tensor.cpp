@@ -45,8 +45,44 @@ Tensor::Tensor(py::handle tensor) {
 }
 
 Tensor::Tensor(py::handle tensor, const Tensor& first) : Tensor(tensor) {
+  expect(is_beside(first), "tensors on one device");
+}
+
+std::optional<Tensor> Tensor::if_plain(py::handle tensor) {
+  try {
+    Tensor view(tensor);
+    if (view.device.type <= Device::kPinned) return view;
+  } catch (const py::value_error&) {
+  } catch (const py::error_already_set&) {
+  }
+  return {};
+}
+
+bool Tensor::is_beside(const Tensor& other) const {
   const auto card = [](Device d) { return d.type == Device::kCpu || d.type == Device::kPinned ? -1 : d.index; };
-  expect(card(device) == card(first.device), "tensors on one device");
+  return card(device) == card(other.device);
+}
+
+bool Tensor::may_overlap(const Tensor& other) const {
+  const auto end = [](const Tensor& tensor) {
+    int64_t last = 0;
+    for (int axis = 0; axis < tensor.rank; ++axis) last += (tensor.sizes[axis] - 1) * tensor.strides[axis];
+    return uintptr_t(tensor.data) + (last + 1) * tensor.item_bytes;
+  };
+  return count && other.count && uintptr_t(data) < end(other) && uintptr_t(other.data) < end(*this);
+}
+
+py::object new_empty(py::handle like, const int64_t* sizes, int64_t rank) {
+  static PyObject* const name = PyUnicode_InternFromString("new_empty");
+  py::tuple shape(rank);
+  for (int64_t axis = 0; axis < rank; ++axis)
+    PyTuple_SET_ITEM(shape.ptr(), axis, py::int_(sizes[axis]).release().ptr());
+  // torch parses sizes that come one by one in half the time of a tuple.
+  PyObject* args[2 * kMaxRank + 1] = {like.ptr(), shape.ptr()};
+  for (int64_t axis = 0; axis < rank; ++axis) args[1 + axis] = PyTuple_GET_ITEM(shape.ptr(), axis);
+  PyObject* made = PyObject_VectorcallMethod(name, args, 1 + greater<int64_t>(rank, 1), nullptr);
+  if (!made) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(made);
 }
 
 Strided Tensor::strided(bool without_repeats) const {

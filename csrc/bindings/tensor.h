@@ -4,6 +4,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <optional>
+
 #include "bindings/exchange.h"
 
 namespace safeops {
@@ -19,13 +21,18 @@ class Tensor : public TensorLayout {
   explicit Tensor(py::handle tensor);
   // For the other operands of a launch.
   Tensor(py::handle tensor, const Tensor& first);
+  // Nothing for a tensor that is not simply memory: a sparse, meta or batched one.
+  static std::optional<Tensor> if_plain(py::handle tensor);
 
   char* data;
   DType dtype;
   int64_t count, item_bytes;
 
   bool is_integer() const { return dtype <= DType::kInt64; }
+  bool is_index() const { return dtype == DType::kInt64 || dtype == DType::kInt32; }
   bool is_real() const { return dtype >= DType::kHalf && dtype <= DType::kDouble; }
+  bool is_beside(const Tensor& other) const;
+  bool may_overlap(const Tensor& other) const;
 
   Strided integers() const { return expect(is_integer(), "integers"), strided(false); }
   Strided reals() const { return expect(is_real(), "floating-point values"), strided(false); }
@@ -36,6 +43,9 @@ class Tensor : public TensorLayout {
   int32_t* int32s(int64_t wanted_count) const { return static_cast<int32_t*>(block(DType::kInt32, wanted_count)); }
   int64_t* int64s(int64_t wanted_count) const { return static_cast<int64_t*>(block(DType::kInt64, wanted_count)); }
 };
+
+// like.new_empty(sizes). torch allocates, so running out of memory is its own error, which other tools recognise.
+py::object new_empty(py::handle like, const int64_t* sizes, int64_t rank);
 
 // Finds the exchange interface on torch.Tensor.
 void connect_tensors(py::handle tensor_type);

@@ -41,7 +41,7 @@ struct GuardOffsets {
 };
 
 // A gather reads row index[j] and writes row j, or zeros where index[j] is not inside the rule's range.
-// A scatter reads row j and writes row index[j], or nothing; if its rule allows negatives, they count from the end.
+// A scatter reads row j and writes row index[j], or nothing. Where the rule allows negatives, they count from the end.
 // A row is the bytes that are contiguous on both sides; the axes outside it, the indexed one among them, are walked
 // with byte strides.
 struct CopyRows {
@@ -77,8 +77,9 @@ struct CopyRows {
     }
     const int64_t v = rule.value(j);
     if (!rule.inside(v)) return {scatter ? nullptr : to + to_at + j * to_strides[axis], nullptr, rule.bad(j, v)};
-    const int64_t to_row = !scatter ? j : v < 0 ? v + rule.high : v;
-    return {to + to_at + to_row * to_strides[axis], from + from_at + (scatter ? j : v) * from_strides[axis], false};
+    const int64_t named = v < 0 ? v + rule.high : v;
+    return {to + to_at + (scatter ? named : j) * to_strides[axis],
+            from + from_at + (scatter ? j : named) * from_strides[axis], false};
   }
 };
 

@@ -34,7 +34,7 @@ bool gather_elements(const CopyRows& work, int64_t begin, int64_t end) {
   for (int64_t r = begin; r < end;) {
     int64_t j = r % count;
     const CopyRows::Row first = work.locate(r);
-    if (!first.from) {
+    if (!first.from || index[j] < 0) {
       saw_bad |= copy_range<kBytes>(work, r, r + 1);
       ++r;
       continue;

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -15,6 +16,8 @@ from safeops.faults.owners import Owner, current
 from safeops.faults.settings import settings
 from safeops.faults.verdicts import deliver, in_data_worker, raise_fault
 
+_Result = TypeVar("_Result")
+
 # What a native launch returns, unless there is nothing to see.
 FLAGGED_ON_HOST, ON_DEVICE = 1, 2
 
@@ -25,24 +28,22 @@ _numbers = sites.numbers
 _trainer: Owner | None = None  # Backward may run on another thread, and belongs to the last forward.
 
 
-def launch(kernel: Callable[..., int], site: str, *operands: object) -> None:
+def launch(kernel: Callable[..., tuple[int, _Result]], site: str, *operands: object) -> _Result:
     global _trainer
     if not site:
-        kernel(None, *operands)
-        return
+        return kernel(None, *operands)[1]
     number = _numbers.get(site) or sites.register(site)
     if _graph_task() >= 0:
-        kernel(_watch_in_backward(number), *operands)
-        return
+        return kernel(_watch_in_backward(number), *operands)[1]
     owner = current()
     training = _grad_enabled() or owner.differentiating or number & sites.TRAINING
     if training or (not _forward_grad_enabled() and _in_recorded_function()):
         _trainer = owner
-        outcome = kernel((owner.ledgers[1], number | sites.TRAINING), *operands)
+        outcome, result = kernel((owner.ledgers[1], number | sites.TRAINING), *operands)
     else:
-        outcome = kernel((owner.ledgers[0], number), *operands)
+        outcome, result = kernel((owner.ledgers[0], number), *operands)
     if not outcome:
-        return
+        return result
     timing = settings.timing
     if outcome == ON_DEVICE:
         deferred = timing == "deferred" or (timing == "auto" and (settings.patched or owner.parent is not None))
@@ -50,6 +51,7 @@ def launch(kernel: Callable[..., int], site: str, *operands: object) -> None:
         deferred = timing == "deferred" and not in_data_worker()
     if not deferred and (fault := owner.collect()):
         deliver(owner, fault, in_time=True)
+    return result
 
 
 def raise_now() -> None:

@@ -48,8 +48,8 @@ def _after_move(tensor: Tensor, *args: Any, **kwargs: Any) -> None:
         return
     # On the CPU, a model's .to(other.device) stands for a move between cards, which is no read.
     caller = sys._getframe(1).f_code
-    by_the_user = author_of(caller.co_filename) == Author.USER and caller.co_name != "forward"
-    if from_card or by_the_user or isinstance(device, str):
+    spelled_out = "cpu" in caller.co_consts and author_of(caller.co_filename) == Author.USER
+    if from_card or spelled_out or isinstance(device, str):
         _after_read(tensor)
 
 

@@ -9,9 +9,8 @@ from torch import Tensor
 from safeops import _native
 from safeops.faults.launching import launch
 from safeops.faults.sites import QUIET
-from safeops.ops.guards import readable
 from safeops.ops.registry import define
-from safeops.ops.rows import NO_SKIP, gather, sum_rows
+from safeops.ops.rows import NO_SKIP, copy_rows, gather, sum_rows
 
 Route = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
@@ -55,9 +54,7 @@ def _spread_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     backward=_spread_backward,
 )
 def spread_rows(tokens: Tensor, row_tokens: Tensor, places: Tensor) -> Tensor:
-    rows = _spread_like(tokens, row_tokens)
-    _native.copy_rows(None, rows, readable(tokens), 0, row_tokens, False, False)
-    return rows
+    return copy_rows(tokens, row_tokens, 0, QUIET)
 
 
 def _combined_like(rows: Tensor, places: Tensor, *_: object) -> Tensor:

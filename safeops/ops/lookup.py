@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from safeops import _native
+from safeops.faults.launching import launch
 from safeops.faults.sites import QUIET
 from safeops.ops.arguments import (
     INDEX_DTYPES,
@@ -16,7 +18,7 @@ from safeops.ops.arguments import (
 )
 from safeops.ops.guards import only_valid_ids, safe_index
 from safeops.ops.packing import inverse_of
-from safeops.ops.registry import is_foreign
+from safeops.ops.registry import is_bare, is_foreign
 from safeops.ops.rows import NO_SKIP, gather, gather_rows, move_rows
 
 
@@ -30,31 +32,29 @@ def embedding(
     sparse: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.embedding`, but an id outside the table is recorded, reads zeros and gets no gradient."""
-    # One short test on the usual path: the host's time for a call decides how fast a GPU decodes.
-    if not (
-        isinstance(input, Tensor)
-        and isinstance(weight, Tensor)
-        and input.dtype in INDEX_DTYPES
-        and weight.dim() == 2
-        and input.device == weight.device
-        and weight.layout is torch.strided
-    ):
-        _refuse_embedding(input, weight)
+    # The host's time for a call decides how fast a GPU decodes, so the kernel's binding does the checks here.
+    if max_norm is None and is_bare(weight, input) and weight.ndim == 2 and weight.numel():
+        if padding_idx is not None:
+            _padding_row(padding_idx, weight.shape[0])
+        if (rows := launch(_native.gather_rows, "embedding", weight, 0, input, False)) is not None:
+            return rows
+    _require_embedding(input, weight)
     skip = NO_SKIP if padding_idx is None else _padding_row(padding_idx, weight.shape[0])
     if is_foreign(weight, input) or input.is_nested:
         safe = safe_index(input, weight.shape[0], "embedding")
         return F.embedding(safe, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
     if max_norm is not None and weight.shape[0]:
-        rows = only_valid_ids(input, safe_index(input, weight.shape[0], QUIET))
-        torch.embedding_renorm_(weight.detach(), rows.contiguous(), max_norm, norm_type)
+        named = only_valid_ids(input, safe_index(input, weight.shape[0], QUIET))
+        torch.embedding_renorm_(weight.detach(), named.contiguous(), max_norm, norm_type)
     return gather_rows(weight, input, 0, "embedding", skip, scale_grad_by_freq, sparse)
 
 
-def _refuse_embedding(input: Tensor, weight: Tensor) -> None:
+def _require_embedding(input: Tensor, weight: Tensor) -> None:
     op = "embedding"
     require_tensor(op, "weight", weight)
-    swapped = isinstance(input, Tensor) and input.is_floating_point() and weight.dtype in INDEX_DTYPES
-    require_dtype(op, "input", input, INDEX_DTYPES, ": the ids come first, then the table" if swapped else "")
+    if not isinstance(input, Tensor) or input.dtype not in INDEX_DTYPES:
+        swapped = isinstance(input, Tensor) and input.is_floating_point() and weight.dtype in INDEX_DTYPES
+        require_dtype(op, "input", input, INDEX_DTYPES, ": the ids come first, then the table" if swapped else "")
     require_dims(op, "weight", weight, 2, "(num_embeddings, embedding_dim)")
     require_same_device(op, "input", input, "weight", weight)
 
@@ -71,6 +71,9 @@ def _padding_row(padding_idx: int, rows: int) -> int:
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """`torch.index_select`, but a bad index is recorded and reads zeros, and the gradient is deterministic."""
     op = "index_select"
+    bare = is_bare(input, index) and type(dim) is int and index.ndim == 1 and input.numel()
+    if bare and (rows := launch(_native.gather_rows, op, input, dim, index, False)) is not None:
+        return rows
     require_tensor(op, "input", input)
     if isinstance(index, Tensor) and index.dim() == 0:
         index = index.view(1)

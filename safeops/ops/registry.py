@@ -20,6 +20,7 @@ _in_dynamo = torch.compiler.is_dynamo_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _transforms_active = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
+_grad_enabled = torch.is_grad_enabled
 _forward_ad = torch.autograd.forward_ad
 
 
@@ -30,6 +31,14 @@ def is_foreign(data: Tensor, index: Tensor) -> bool:
     return (
         type(data) not in _PLAIN or type(index) not in _PLAIN or _transforms_active() or _forward_ad._current_level >= 0
     )
+
+
+def is_bare(data: Tensor, index: Tensor) -> bool:
+    """Whether a lookup needs no autograd and nobody is watching it, so that it can go straight to the kernel."""
+    if _in_dynamo() or type(data) not in _PLAIN or type(index) is not Tensor:
+        return False
+    watched = _dispatch_modes() or _transforms_active() or _jit_tracing() or _forward_ad._current_level >= 0
+    return not (watched or (data.requires_grad and _grad_enabled()) or data.is_neg() or data.is_conj())
 
 
 def define(
@@ -80,7 +89,7 @@ def define(
                     needs_grad = needs_grad or tensor.requires_grad
                 elif tensor is not None:
                     return op(*args)
-            if needs_grad and differentiate and torch.is_grad_enabled():
+            if needs_grad and differentiate and _grad_enabled():
                 return differentiate(*args)
             return run(*args)
 

@@ -8,17 +8,29 @@ from torch import Tensor
 from safeops import _native
 from safeops.faults.launching import launch, raise_now
 from safeops.faults.sites import QUIET
-from safeops.ops.guards import guard_index, readable
+from safeops.ops.guards import MOST_STRIDED_AXES, guard_index, readable
 from safeops.ops.registry import define
 
 NO_SKIP = -1
 
 
 def _gathered_like(table: Tensor, index: Tensor, dim: int, *_: object) -> Tensor:
-    shape = table.shape
-    if dim == 0 and len(shape) == 2:
-        return table.new_empty(*index.shape, shape[1])
-    return table.new_empty((*shape[:dim], *index.shape, *shape[dim + 1 :]))
+    return table.new_empty((*table.shape[:dim], *index.shape, *table.shape[dim + 1 :]))
+
+
+def copy_rows(table: Tensor, index: Tensor, dim: int, site: str) -> Tensor:
+    """The gather itself, below autograd."""
+    if table.is_neg() or table.is_conj():
+        table = readable(table)
+    out = launch(_native.gather_rows, site, table, dim, index, False)
+    if out is not None:
+        return out
+    if table.dim() > MOST_STRIDED_AXES or index.dim() > MOST_STRIDED_AXES:
+        before, after = table.shape[:dim], table.shape[dim + 1 :]
+        folded = table.reshape(before.numel(), table.shape[dim], after.numel())
+        return copy_rows(folded, index.flatten(), 1, site).view(*before, *index.shape, *after)
+    operands = f"a {table.dtype} tensor on {table.device} by a {index.dtype} index on {index.device}"
+    raise TypeError(f"safeops cannot select from {operands}: it takes dense tensors on the CPU or an NVIDIA GPU")
 
 
 def _save_gather(ctx: Any, table: Tensor, index: Tensor, dim: int, _: str, skip: int, mean: bool, sparse: bool) -> None:
@@ -57,8 +69,7 @@ def _sum_any(rows: Tensor, index: Tensor, size: int, skip: int, mean: bool) -> T
 )
 def gather_rows(table: Tensor, index: Tensor, dim: int, site: str, skip: int, mean: bool, sparse: bool) -> Tensor:
     """The index's axes take the place of `dim`. A bad index reads zeros. The last three shape only the gradient."""
-    out = _gathered_like(table, index, dim)
-    launch(_native.copy_rows, site, out, readable(table), dim, readable(index), False, False)
+    out = copy_rows(table, index, dim, site)
     if site and not table.shape[dim] and index.numel():
         raise_now()
     return out
@@ -118,11 +129,4 @@ def _move_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 @define("(Tensor rows, Tensor index, Tensor inverse) -> Tensor", _moved_like, save=_save_move, backward=_move_backward)
 def move_rows(rows: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
     """A quiet gather that reads no row twice, so its gradient is the gather by `inverse` and needs no sort."""
-    out = _moved_like(rows, index)
-    _native.copy_rows(None, out, readable(rows), 0, index, False, False)
-    return out
-
-
-def scatter_rows(destination: Tensor, dim: int, index: Tensor, source: Tensor, site: str, *, wrap: bool) -> None:
-    """Writes in place and leaves out the rows with a bad index. It is not differentiable."""
-    launch(_native.copy_rows, site, destination, source, dim, index, True, wrap)
+    return copy_rows(rows, index, 0, QUIET)

@@ -16,10 +16,10 @@ from torch._ops import OpOverload
 
 from safeops import _native
 from safeops.faults.errors import IndexOutOfRangeError
-from safeops.faults.sites import QUIET
+from safeops.faults.sites import QUIET, variant
 from safeops.faults.untraced import untraced
-from safeops.patch.checks import Check
-from safeops.patch.compiling.state import is_for_export
+from safeops.patch.checks import Arguments, Check
+from safeops.patch.compiling.state import STAND_INS, is_for_export
 from safeops.patch.labels import in_the_users_shape
 from safeops.patch.refusals import has_wrong_shapes, writes_over_its_index
 from safeops.patch.table import GUARDS, Guard
@@ -54,6 +54,7 @@ def _has_cuda_kernels() -> bool:
 
 
 def _kernel(op: OpOverload, site: str, check: Check, own: Callable[..., Any] | None) -> Callable[..., Any]:
+    own_site = variant(site, overwrites=False)
     redispatch, writes = op._handle.redispatch_boxed, op._schema.is_mutable
 
     def guarded(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
@@ -62,7 +63,7 @@ def _kernel(op: OpOverload, site: str, check: Check, own: Callable[..., Any] | N
             return redispatch(below, *args, **kwargs)
         _nesting.inside = True
         try:
-            if own is not None and (result := own(site, *args)) is not None:
+            if own is not None and (result := own(own_site, *args)) is not None:
                 return result
             safe = check(site, *args, **kwargs)
             if writes and writes_over_its_index(args, safe, kwargs):
@@ -79,13 +80,22 @@ def _kernel(op: OpOverload, site: str, check: Check, own: Callable[..., Any] | N
     return untraced(guarded)
 
 
+def _takes_our_ops(args: Arguments) -> bool:
+    """A subclass such as DTensor has rules for stock's ops only. What it calls on its inner tensors is guarded."""
+    return not any(
+        one.is_nested or (torch._C._dispatch_keys(one).has(DispatchKey.Python) and not isinstance(one, STAND_INS))
+        for one in args
+        if isinstance(one, torch.Tensor)
+    )
+
+
 def _composite_kernel(op: OpOverload, site: str, check: Check) -> Callable[..., Any]:
     """A composite op comes apart at autograd's key, and its parts would report under their own names."""
 
     def guarded(*args: Any) -> Any:
         outer, first = _nesting.inside, args[0]
         checked = first.is_cpu or (first.is_cuda and _has_cuda_kernels())
-        if checked and not outer and not first.is_nested and not is_for_export(first):
+        if checked and not outer and _takes_our_ops(args) and not is_for_export(first):
             args = check(site, *args)
         _nesting.inside = outer or type(first) is torch.Tensor
         try:
@@ -124,7 +134,7 @@ def _register(library: torch.library.Library, guard: Guard, op: OpOverload) -> N
         return
     if refine := _IN_EAGER.get(op._schema.name):
         check = refine(check)
-    own = guard.own.get(op._schema.name.removeprefix("aten::")) if op._overloadname == "default" else None
+    own = guard.own.get(op._schema.name.removeprefix("aten::")) if op._overloadname in ("default", "Tensor") else None
     library.impl(op, _kernel(op, site, check, own), "BackendSelect", with_keyset=True)
 
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from safeops.ops.arguments import INDEX_DTYPES
 from safeops.patch.checks import Arguments
 
-is_alias_of: Callable[[Tensor, Tensor], bool] = vars(torch._C)["_is_alias_of"]
+_is_alias_of: Callable[[Tensor, Tensor], bool] = vars(torch._C)["_is_alias_of"]
 
 
 def has_wrong_shapes(op: OpOverload, args: Arguments, kwargs: dict[str, Any]) -> bool:
@@ -31,7 +31,7 @@ def writes_over_its_index(args: Arguments, safe: Arguments, kwargs: dict[str, An
     if written.dtype not in INDEX_DTYPES or not written.is_contiguous():
         return False
     replaced = (old for old, new in zip(args[1:], safe[1:], strict=False) if old is not new and isinstance(old, Tensor))
-    return any(index.is_contiguous() and is_alias_of(written, index) and _meet(written, index) for index in replaced)
+    return any(index.is_contiguous() and _is_alias_of(written, index) and _meet(written, index) for index in replaced)
 
 
 def _meet(first: Tensor, second: Tensor) -> bool:

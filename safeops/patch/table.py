@@ -17,7 +17,7 @@ class Guard:
     op: str  # The name that the user knows.
     aten: str  # Separated by spaces. With a dot: that overload alone.
     check: Check
-    own: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # Our kernel for an op's default overload.
+    own: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # Our kernel for an op, except out=.
     drops: bool = False  # In place, the bad entries are left out rather than sent to index 0.
 
     def overloads(self) -> Iterator[OpOverload]:
@@ -57,7 +57,7 @@ GUARDS = (
     Guard("index_reduce", "index_reduce index_reduce_", checks.along_dim),
     Guard("index_copy", "index_copy index_copy_", checks.dropping_copy, {"index_copy_": own_kernels.index_copy_}, True),
     Guard("index_fill", "index_fill index_fill_", checks.along_dim_wrapping),
-    Guard("index", "index _unsafe_index", checks.advanced),
+    Guard("index", "index _unsafe_index", checks.advanced, {"index": own_kernels.index}),
     Guard(
         "index_put", _PUT, checks.advanced, dict.fromkeys(("index_put_", "_index_put_impl_"), own_kernels.index_put_)
     ),

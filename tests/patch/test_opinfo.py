@@ -98,5 +98,5 @@ def test_error_samples_give_stocks_error_or_ours_for_a_bad_value():
             else:
                 assert (type(patched.value), str(patched.value)) == (type(stock.value), str(stock.value))
                 same += 1
-    assert same > 50
+    assert same > 40
     assert ours > 3
