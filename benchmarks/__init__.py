@@ -1,0 +1,1 @@
+"""safeops beside its peers. Run `python -m benchmarks --help`; docs/benchmarks.md has the method."""
