@@ -8,7 +8,6 @@ from torch._compile import _disable_dynamo
 from safeops.faults.errors import SafeOpsError
 from safeops.faults.notices import tell
 from safeops.faults.owners import Owner, current, scope_owner
-from safeops.faults.untraced import untraced
 from safeops.gates.installing import GATES
 from safeops.gates.passing import can_raise, raise_if_faulty
 
@@ -27,7 +26,6 @@ def scope() -> Iterator[None]:
 
 
 @contextmanager
-@untraced
 def owning() -> Iterator[Owner]:
     if not can_raise():  # Backward and captured launches have their owners already.
         yield Owner(current())
