@@ -51,7 +51,7 @@ class Taint:
     def __init__(self, fault: Fault, after: "Taint | None" = None) -> None:
         self.fault: Fault = after.fault if after and after.open else fault
         # Until the error is raised or a step is dropped, backward may be yet to come, so zero_grad() proves nothing.
-        self.open = True
+        self.open: bool = True
         self.counted = False  # Towards max_skips.
         self.agreed = False  # Every rank knows of it.
         # For each optimizer that has to drop a step, whether zero_grad() lets it off.

@@ -1,5 +1,6 @@
 """What becomes of a fault once it is taken: it is raised, or it is a warning and the run goes on."""
 
+import traceback
 from typing import NoReturn
 
 import torch
@@ -12,6 +13,7 @@ from safeops.faults.owners import Owner
 from safeops.faults.settings import settings
 from safeops.faults.taints import live_optimizers, trains_modules
 
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
 NO_GROUP = (
     "other ranks may hold gradients of this batch, so it is raised at every optimizer step from here on. To go on "
     "after it, pass group: safeops.configure(group=torch.distributed.group.WORLD)"
@@ -69,11 +71,15 @@ def deliver(owner: Owner, fault: Fault, *, in_time: bool = False) -> None:
 
 
 def _is_mid_step(fault: Fault, in_time: bool) -> bool:
-    """With gradients off, a call may still be part of a step: a teacher's forward, or a frozen encoder's."""
-    if not in_time or not (optimizers := live_optimizers()):
+    """With gradients off, work may still be part of a step. It is raised on its own rank if it is an evaluation."""
+    optimizers, outermost = live_optimizers(), modules_numbered(fault.serials)[-1:]
+    if not optimizers:
         return False
-    evaluating = any(not module.training for module in modules_numbered(fault.serials)[-1:])
-    return not (evaluating and any(trains_modules(optimizer, fault.serials) for optimizer in optimizers))
+    if outermost and not any(trains_modules(optimizer, fault.serials) for optimizer in optimizers):
+        return True  # A teacher, or a frozen encoder.
+    if outermost and not outermost[0].training:
+        return False
+    return in_time or any(frame.f_code is _MODULE_CALL for frame, _ in traceback.walk_stack(None))
 
 
 def _owe(owner: Owner, fault: Fault) -> None:

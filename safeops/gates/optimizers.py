@@ -1,6 +1,7 @@
 """Hooks the step decision into every torch optimizer, and notices zero_grad()."""
 
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -8,12 +9,13 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from safeops.diagnosis.sighting import Sighting
 from safeops.faults.errors import SafeOpsError
-from safeops.faults.owners import current, strands
+from safeops.faults.owners import Strand, current, strands
 from safeops.faults.taints import family, known, parameters_of
 from safeops.gates import ranks
 from safeops.gates.replacing import replace, wrapping
@@ -107,7 +109,7 @@ def _is_nested(optimizer: Optimizer) -> bool:
     return any(optimizer in family(frame.f_locals["self"]) for frame in list(_steps_in_progress())[1:])
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
     if optimizer in decided or _is_nested(optimizer):
         return None
@@ -119,13 +121,23 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         return (args[0], _GatedClosure(optimizer, args[1], steps), *args[2:]), kwargs
     try:
         if decide(optimizer):
+            _refuse_under_deepspeed()
             _to_restore[optimizer] = Snapshot(optimizer)
     finally:
         steps.done += 1
     return None
 
 
-@torch._disable_dynamo
+def _refuse_under_deepspeed() -> None:
+    """It steps one partition at a time, and the next would be taken. Once patched, its engine decides for all."""
+    taint = current().strand.taint
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    if taint is not None and any(name.startswith("deepspeed.runtime") for name in modules):
+        taint.open = True
+        raise taint.fault.error("to drop a step under DeepSpeed, call safeops.patch_torch() first")
+
+
+@_disable_dynamo
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     if optimizer in _to_restore and not _is_nested(optimizer):
         _to_restore.pop(optimizer).restore()
@@ -140,16 +152,17 @@ def _zero_grad(original: Callable[..., None], holder: Optimizer | torch.nn.Modul
 def _enrol(original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
     original(optimizer, *args, **kwargs)
     known.add(optimizer)
+    _stop_counting([current().strand])  # The count was an earlier run's.
 
 
-def _stop_counting() -> None:
-    for strand in strands.snapshot():
+def _stop_counting(of: list[Strand]) -> None:
+    for strand in of:
         if isinstance(strand.progress, _Steps):
             strand.progress = None
 
 
 def install(undo: ExitStack) -> None:
-    undo.callback(_stop_counting)
+    undo.callback(lambda: _stop_counting(strands.snapshot()))
     undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
     undo.callback(register_optimizer_step_post_hook(_after_step).remove)
     undo.callback(replace(Optimizer, "__init__", wrapping(_enrol)))

@@ -65,12 +65,12 @@ def install(undo: ExitStack) -> None:
     covered: set[type] = set()
     later = undo.enter_context(ExitStack())
 
-    def cover(kind: type) -> None:
+    def cover(kind: type[GradScaler]) -> None:
         if kind not in covered:
             covered.add(kind)
             for name, around in (("unscale_", _unscale), ("step", _step), ("update", _update)):
                 if name in vars(kind):
-                    later.callback(replace(kind, name, wrapping(around)))  # type: ignore[arg-type]
+                    later.callback(replace(kind, name, wrapping(around)))
         for subclass in kind.__subclasses__():
             cover(subclass)
 

@@ -117,8 +117,15 @@ def _own_ruling(owner: Owner, taint: Taint | None, fresh: list[Fault], *, togeth
     # Even a fault that taints nothing stops every rank: one that raised alone would leave the others waiting.
     first = held if owed and held else fresh[0] if raising and fresh else None
     if first is not None:
-        return _Ruling(first, raises=True)
-    return None if taint is None else _Ruling(taint.fault, raising and taint.open, taint.counted)
+        return _Ruling(_numbered(first, owner.strand), raises=True)
+    if taint is None:
+        return None
+    return _Ruling(_numbered(taint.fault, owner.strand), raising and taint.open, taint.counted)
+
+
+def _numbered(fault: Fault, strand: Strand) -> Fault:
+    """Before an optimizer's first step, nothing was counting."""
+    return replace(fault, step=strand.progress.step()) if fault.step is None and strand.progress else fault
 
 
 def _drop_alone(owner: Owner, optimizer: Optimizer, taint: Taint, fresh: list[Fault]) -> None:

@@ -26,7 +26,7 @@ def batch(number, bad=False, device="cpu"):
     ids = torch.randint(ROWS, (2, 3), generator=torch.Generator().manual_seed(number))
     if bad:
         ids[1, 2] = BAD
-    return ids.to(device)
+    return ids.to(torch.device(device))
 
 
 def state_of(model, *others):

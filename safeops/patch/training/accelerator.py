@@ -45,4 +45,4 @@ def install(module: ModuleType, undo: ExitStack) -> None:
         if "step_was_skipped" in vars(kind):
             undo.callback(replace(kind, "step_was_skipped", _or_dropped))
     for name, around in (("backward", _backward), ("lomo_backward", _lomo_backward), ("log", _log)):
-        undo.callback(replace(module.Accelerator, name, wrapping(around)))  # type: ignore[arg-type]
+        undo.callback(replace(module.Accelerator, name, wrapping(around)))

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch.optim import Optimizer
 
 from safeops.faults.errors import SafeOpsError
@@ -34,6 +35,13 @@ _UNDERSTOOD = {
 _postponed: WeakKeyDictionary[Any, list[SafeOpsError]] = WeakKeyDictionary()
 
 
+def _forward(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    """The engine's count is the step that errors name."""
+    if not torch.compiler.is_dynamo_compiling() and engine.training and engine.optimizer is not None:
+        follow(engine.optimizer).done = engine.global_steps
+    return original(engine, *args, **kwargs)
+
+
 def _step(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
     errors = _postponed[engine] = []
     try:
@@ -47,7 +55,6 @@ def _step(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) 
 
 def _take_model_step(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> None:
     optimizer = engine.optimizer
-    follow(optimizer).done = engine.global_steps
     agreeing = settings.on_fault == "skip" or settings.group is not None or current().strand.agrees
     errors = _postponed.get(engine, [])
     try:
@@ -62,7 +69,6 @@ def _take_model_step(original: Callable[..., Any], engine: Any, *args: Any, **kw
         if was_dropped(optimizer):
             _hold_still(engine, undo)
         original(engine, *args, **kwargs)
-    follow(optimizer).done = engine.global_steps
     if errors and engine not in _postponed:
         raise errors.pop()
 
@@ -87,5 +93,5 @@ def _hold_still(engine: Any, undo: ExitStack) -> None:
 
 def install(module: ModuleType, undo: ExitStack) -> None:
     """For `deepspeed.runtime.engine`."""
-    undo.callback(replace(module.DeepSpeedEngine, "step", wrapping(_step)))
-    undo.callback(replace(module.DeepSpeedEngine, "_take_model_step", wrapping(_take_model_step)))
+    for name, around in (("forward", _forward), ("step", _step), ("_take_model_step", _take_model_step)):
+        undo.callback(replace(module.DeepSpeedEngine, name, wrapping(around)))

@@ -23,6 +23,7 @@ class Position:
     def __init__(self, trainer: Any, dataset: Any, *, training: bool) -> None:
         self.trainer, self._dataset, self._training = trainer, dataset, training
         self.batches: list[Any] = []  # Those that have run since the last gate that waited.
+        self._began, self._searched = time.monotonic(), 0.0
 
     @contextmanager
     def followed(self) -> Iterator[None]:
@@ -42,27 +43,41 @@ class Position:
         from safeops.scanning.locate import find_rows
         from safeops.scanning.sources import is_arrow_dataset, is_map_style
 
-        if sighting.operand != "index" or not is_map_style(self._dataset):
+        began = time.monotonic()
+        # When faults keep coming, searches are held to a tenth of the run's time.
+        if self._searched > _PATIENCE_SECONDS + (began - self._began) / 10 or not is_map_style(self._dataset):
+            return None
+        if sighting.operand != "index":
+            return None
+        wanted = self._tokens_at_position(sighting)
+        if wanted is None and sighting.op not in _READ_FROM_DATA:
             return None
         dataset = self._dataset if is_arrow_dataset(self._dataset) else _Hurried(self._dataset)
-        if _counts_up(sighting.around) and (tokens := self._tokens_at(sighting)):
-            return find_rows(dataset, *tokens) or None
-        if sighting.op not in _READ_FROM_DATA:
-            return None
-        return find_rows(dataset, [int(value) for value in sighting.around], sighting.around_at) or None
+        rows = find_rows(dataset, *wanted or ([int(value) for value in sighting.around], sighting.around_at))
+        self._searched += time.monotonic() - began
+        return rows or None
 
-    def _tokens_at(self, sighting: Sighting) -> tuple[list[int], int] | None:
-        """A position is in no dataset, but the tokens of the row that reaches it are."""
-        for batch in reversed(self.batches):
-            ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
-            if not isinstance(ids, Tensor) or ids.dim() != 2 or ids.shape[-1:] != sighting.shape[-1:]:
-                continue
-            row, column, mask = sighting.position[0], sighting.position[-1], batch.get("attention_mask")
-            if ids.shape != sighting.shape:  # The rows share their positions, and the longest sets how many.
-                row = int(mask.sum(1).argmax()) if isinstance(mask, Tensor) and mask.shape == ids.shape else 0
-            start = max(0, column - _NEIGHBOURS)
-            return ids[row, start : column + _NEIGHBOURS].tolist(), column - start
-        return None
+    def _tokens_at_position(self, sighting: Sighting) -> tuple[list[int], int] | None:
+        """If the bad index is a position: it is in no dataset, but the tokens of the row that reaches it are."""
+        if sighting.op == "nll_loss" or not _counts_up(sighting.around):
+            return None
+        at = sighting.position
+        batches = [
+            batch
+            for batch in self.batches
+            if isinstance(batch, Mapping)
+            and isinstance(ids := batch.get("input_ids"), Tensor)
+            and ids.shape[1:] == sighting.shape[-1:]
+        ]
+        every_ids = [batch["input_ids"] for batch in batches]
+        if not batches or any(ids.shape == sighting.shape and ids[at] == sighting.value for ids in every_ids):
+            return None
+        ids, mask = batches[-1]["input_ids"], batches[-1].get("attention_mask")
+        row, column = at[0], at[-1]
+        if ids.shape != sighting.shape:  # The rows share their positions, and the longest sets how many.
+            row = int(mask.sum(1).argmax()) if isinstance(mask, Tensor) and mask.shape == ids.shape else 0
+        start = max(0, column - _NEIGHBOURS)
+        return ids[row, start : column + _NEIGHBOURS].tolist(), column - start
 
 
 def _counts_up(values: Sequence[float]) -> bool:

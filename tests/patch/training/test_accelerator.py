@@ -1,0 +1,59 @@
+"""A loop under accelerate."""
+
+from contextlib import suppress
+
+import accelerate
+import pytest
+import torch
+
+import safeops
+from support.training import Net, assert_same, batch, state_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:safeops")
+
+
+class Notebook(accelerate.tracking.GeneralTracker):
+    name, requires_logging_directory, tracker = "notebook", False, None
+
+    def __init__(self):
+        super().__init__()
+        self.lines = []
+
+    def log(self, values, step=None):
+        self.lines.append(values)
+
+
+def train(steps, bad=(), *, scaled=False, accumulate=1):
+    notebook = Notebook()
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=accumulate, log_with=notebook)
+    accelerator.init_trackers("run")
+    accelerator.scaler = torch.amp.GradScaler("cpu") if scaled else None  # accelerate makes one only for a card.
+    model = Net()
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
+    skipped = []
+    for step in steps:
+        for part in range(accumulate):
+            with accelerator.accumulate(model):
+                loss = model(batch(step * accumulate + part, step in bad and part == 0))
+                accelerator.backward(loss)
+                with suppress(safeops.SafeOpsError):
+                    optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+        skipped.append(accelerator.optimizer_step_was_skipped)
+        accelerator.log({"train/loss": loss.item(), "number": step})
+    return [state_of(model, optimizer), scheduler.get_last_lr()], skipped, notebook.lines
+
+
+@pytest.mark.parametrize("on_fault", ["skip", "raise"])
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_dropped_step_holds_the_scheduler_and_logs_no_loss(on_fault, scaled, accumulate, deferred):
+    expected, _, (first, last) = train([0, 2], scaled=scaled, accumulate=accumulate)
+    with safeops.patch_torch(), safeops.configure(on_fault=on_fault):
+        state, skipped, lines = train(range(3), {1}, scaled=scaled, accumulate=accumulate)
+    assert_same(state, expected)
+    assert skipped == [False, True, False]
+    assert lines == [first, {"number": 1}, last]

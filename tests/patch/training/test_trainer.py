@@ -1,0 +1,169 @@
+"""Trainer: a dropped step is in neither the weights, the schedule nor the logs, and an error names step and row."""
+
+import math
+
+import datasets
+import pytest
+import torch
+import transformers
+
+import safeops
+from support.models import VOCAB, llama
+from support.trainers import BAD, InOrder, logged, rows, trainer_for, without
+from support.training import assert_same, state_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:safeops")
+
+
+class WithOwnSteps(InOrder):
+    """Overrides that never call their parents, and that read the loss on the host."""
+
+    def compute_loss(self, model, inputs, **_):
+        return model(**inputs).loss
+
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = self.compute_loss(model.train(), inputs)
+        self.latest = loss.item()
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
+def outcome(trainer):
+    result = trainer.train()
+    state = state_of(trainer.model, trainer.optimizer, trainer.lr_scheduler)
+    return state, *(logged(trainer, name) for name in ("loss", "grad_norm", "learning_rate")), result
+
+
+def test_a_healthy_run_is_stocks(tmp_path, timing):
+    def run():
+        return outcome(trainer_for(tmp_path, rows(12), gradient_accumulation_steps=2, logging_steps=2))
+
+    *expected, stock = run()
+    with safeops.patch_transformers(), safeops.configure(on_fault="skip"):
+        *found, result = run()
+    assert_same(found, expected)
+    assert (result.training_loss, result.metrics.keys()) == (stock.training_loss, stock.metrics.keys())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"logging_nan_inf_filter": False, "max_grad_norm": 0}, {"kind": WithOwnSteps}],
+    ids=["stock", "no host reads", "subclass"],
+)
+def test_a_skipping_run_equals_one_without_the_bad_steps(options, tmp_path, timing):
+    options = options | {"gradient_accumulation_steps": 2}
+    data = rows(20, bad=[1, 11])
+    *expected, stock = outcome(trainer_for(tmp_path, without(data, *range(4), *range(8, 12)), **options))
+    trainer = trainer_for(tmp_path, data, **options)  # Before the patch.
+    with safeops.patch_transformers(), safeops.configure(on_fault="skip"):
+        *found, result = outcome(trainer)
+    assert_same(found, expected)
+    assert (result.global_step, result.metrics["train_dropped_steps"]) == (5, 2)
+    assert result.training_loss == result.metrics["train_loss"] == logged(trainer, "train_loss")[0]
+    assert result.training_loss == pytest.approx(stock.training_loss)
+
+
+def test_a_logged_mean_is_over_the_steps_that_were_taken(tmp_path, patched, deferred):
+    data = rows(12, bad=[2, 10])
+    clean = trainer_for(tmp_path, without(data, 2, 3, 10, 11), logging_steps=2)
+    trainer = trainer_for(tmp_path, data, logging_steps=3)
+    clean.train()
+    with safeops.configure(on_fault="skip"):
+        trainer.train()
+    assert logged(trainer) == logged(clean)
+    assert len(logged(trainer, "grad_norm")) == 1
+
+
+def test_a_run_with_no_good_step_has_no_loss(tmp_path, patched, deferred):
+    with safeops.configure(on_fault="skip"):
+        assert math.isnan(trainer_for(tmp_path, rows(2, bad=[0])).train().training_loss)
+
+
+def test_a_dropped_step_under_a_loss_scaler_leaves_the_scale(tmp_path, patched, deferred):
+    def run(data):
+        trainer = trainer_for(tmp_path, data)
+        accelerator = trainer.accelerator  # accelerate makes a scaler only for a card.
+        accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler("cpu", growth_interval=2), True
+        accelerator.unscale_gradients = lambda: accelerator.scaler.unscale_(trainer.optimizer.optimizer)
+        return *outcome(trainer)[:-1], accelerator.scaler.state_dict()
+
+    data = rows(8, bad=[2])
+    with safeops.configure(on_fault="skip"):
+        assert_same(run(data), run(without(data, 2, 3)))
+
+
+def test_a_fault_in_a_reference_model_drops_the_step(tmp_path, patched, timing):
+    reference = llama("cpu", vocab_size=VOCAB)
+
+    class Distilling(InOrder):
+        def compute_loss(self, model, inputs, **_):
+            with torch.no_grad():
+                target = reference(inputs["input_ids"]).logits
+            return (model(inputs["input_ids"]).logits[..., :VOCAB] - target).square().mean()
+
+    def run(data):
+        return outcome(trainer_for(tmp_path, data, kind=Distilling, model=llama("cpu", vocab_size=99)))[:-1]
+
+    data = rows(6, bad=[2])
+    with safeops.configure(on_fault="skip"):
+        assert_same(run(data), run(without(data, 2, 3)))
+
+
+def test_max_skips_stops_the_run(tmp_path, patched, deferred):
+    with safeops.configure(on_fault="skip", max_skips=1), pytest.raises(safeops.SafeOpsError, match="max_skips") as e:
+        trainer_for(tmp_path, rows(12, bad=[0, 7, 9])).train()
+    assert (e.value.step, e.value.dataset_rows) == (4, [7])
+
+
+@pytest.mark.parametrize("arrow", [False, True])
+def test_the_error_names_the_step_and_the_row_of_a_shuffled_dataset(arrow, tmp_path, patched, timing):
+    data = datasets.Dataset.from_list(rows(30, bad=[17])) if arrow else rows(30, bad=[17])
+    trainer = trainer_for(tmp_path, data, kind=transformers.Trainer, gradient_accumulation_steps=2)
+    with pytest.raises(safeops.IndexOutOfRangeError, match="dataset row 17") as caught:
+        trainer.train()
+    assert (caught.value.value, caught.value.step) == (BAD, trainer.state.global_step + 1)
+
+
+def test_a_bad_label_names_its_row(tmp_path, patched, deferred):
+    data = rows(8)
+    data[5]["labels"][3] = BAD
+    with pytest.raises(safeops.IndexOutOfRangeError) as caught:
+        trainer_for(tmp_path, data).train()
+    assert (caught.value.op, caught.value.step, caught.value.dataset_rows) == ("nll_loss", 3, [5])
+
+
+def test_a_row_that_outruns_the_positions_is_named(tmp_path, patched, timing):
+    def padded(features):
+        lists = [torch.tensor(row["input_ids"]) for row in features]
+        ids = torch.nn.utils.rnn.pad_sequence(lists, batch_first=True)
+        return {"input_ids": ids, "labels": ids, "attention_mask": (ids != 0).long()}
+
+    config = transformers.GPT2Config(vocab_size=VOCAB, n_positions=10, n_embd=8, n_layer=1, n_head=1)
+    data = [*rows(3), *rows(1, length=14), *rows(2)]
+    with pytest.raises(safeops.IndexOutOfRangeError) as caught:
+        trainer_for(tmp_path, data, model=transformers.GPT2LMHeadModel(config), given={"data_collator": padded}).train()
+    assert (caught.value.value, caught.value.dataset_rows) == (10, [3])
+
+
+def test_ids_that_count_up_are_not_taken_for_positions(tmp_path, patched, deferred):
+    data = [{"input_ids": ids, "labels": ids} for ids in ([*range(first, first + 8)] for first in (57, 3, 9, 20))]
+    with pytest.raises(safeops.IndexOutOfRangeError) as caught:
+        options = {"gradient_accumulation_steps": 2, "logging_nan_inf_filter": False}
+        trainer_for(tmp_path, data, **options).train()
+    assert caught.value.dataset_rows == [0]
+
+
+def test_a_stream_has_a_step_and_no_row(tmp_path, patched, deferred):
+    stream = datasets.Dataset.from_list(rows(8, bad=[4])).to_iterable_dataset()
+    with pytest.raises(safeops.IndexOutOfRangeError) as caught:
+        trainer_for(tmp_path, stream, max_steps=4).train()
+    assert (caught.value.step, caught.value.dataset_rows) == (3, None)
+
+
+def test_undo_and_the_end_of_a_run_leave_nothing_behind(tmp_path):
+    trainer = trainer_for(tmp_path, rows(4, bad=[3]))
+    before = dict(vars(transformers.Trainer)), dict(vars(type(trainer.accelerator)))
+    with safeops.patch_transformers(), pytest.raises(safeops.SafeOpsError):
+        trainer.train()
+    assert (dict(vars(transformers.Trainer)), dict(vars(type(trainer.accelerator)))) == before
+    assert not vars(trainer).keys() & {"training_step", "log", "_inner_training_loop"}
