@@ -1,5 +1,6 @@
 """What a piece of work does, rather than how long it takes: its ops, its reads on the host, and its allocations."""
 
+import gc
 import itertools
 import os
 from collections.abc import Callable
@@ -64,6 +65,7 @@ def allocations(run: Run) -> list[int]:
 
 def peak_bytes(bench: Bench, run: Run) -> int:
     """The most that torch holds during `run`, over what it held before."""
+    gc.collect()  # Or what an earlier run left behind would be freed during this one.
     if not bench.on_gpu:
         return max(itertools.accumulate(allocations(run), initial=0))
     before = torch.cuda.memory_allocated()

@@ -51,6 +51,6 @@ def draw(results: Results, path: Path) -> None:
     below.xaxis.set_major_formatter(PercentFormatter(1))
     below.set_xlabel("Added by the patch: further left is cheaper")
     canvas.suptitle(
-        f"{results.title}\nMedians with 95% intervals. A bar is the target, and a cross misses it.", size=10
+        f"{results.title}\nMedians with their intervals. A bar is the target, and a cross misses it.", size=10
     )
     canvas.savefig(path, dpi=100)
