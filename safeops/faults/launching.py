@@ -75,26 +75,20 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
-
-
 def _in_recorded_function() -> bool:
     """Function.forward turns gradients off, but its results are trained on if its node is part of a graph."""
     if torch.is_inference_mode_enabled():
         return False
-    inner = None
+    met_one = False
     for frame in _callers():
-        if frame.f_code is _APPLY and inner is not None:
-            first = inner.f_locals.get(inner.f_code.co_varnames[0]) if inner.f_code.co_varnames else None
-            context = first[0] if type(first) is tuple and first else first
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            context = frame.f_locals.get(code.co_varnames[0])
             # With setup_context, forward is not shown its node: assume the worst.
             if not isinstance(context, torch._C._FunctionBase) or context.next_functions:
                 return True
-        inner = frame
-    return False
-
-
-_COMPILED_BACKWARD = ("_aot_autograd/runtime_wrappers.py", "_dynamo/compiled_autograd.py")
+            met_one = True
+    return not met_one
 
 
 def _watch_in_backward(number: int) -> tuple[Ledger, int] | None:
