@@ -91,6 +91,9 @@ def _in_recorded_function() -> bool:
     return not met_one
 
 
+_COMPILED_BACKWARD = ("_aot_autograd/runtime_wrappers.py", "_dynamo/compiled_autograd.py")
+
+
 def _watch_in_backward(number: int) -> tuple[Ledger, int] | None:
     """torch's own formulas and a checkpoint's recompute only meet indices that forward has checked."""
     written_by_someone = False
