@@ -45,6 +45,7 @@ class Owner:
         "strict",
     )
 
+    @untraced
     def __init__(self, parent: "Owner | None" = None) -> None:
         # One for launches made in training, so that an earlier harmless fault cannot hide one that taints the step.
         self.ledgers = (Ledger(), Ledger())
@@ -94,6 +95,7 @@ class Owner:
         taint = self.strand.taint
         return bool(record["site"] & IN_BACKWARD and taint and taint.fault.covers(record["values"][0]))
 
+    @untraced
     def close(self) -> None:
         self.closed = True
         for ledger in self.ledgers:

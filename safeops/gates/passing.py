@@ -13,6 +13,7 @@ from safeops.faults.untraced import untraced
 from safeops.faults.verdicts import deliver, is_knock_on, raise_fault
 
 
+@untraced
 def can_raise() -> bool:
     """An error in backward would leave gradients half made, and a wait during capture would abort it."""
     return not in_backward() and not is_capturing()

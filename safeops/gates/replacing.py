@@ -55,6 +55,7 @@ class Shared:
         self._holders = 0
         self._undo: ExitStack | None = None
 
+    @untraced
     def hold(self) -> None:
         with self._lock:
             if self._undo is None:
@@ -63,6 +64,7 @@ class Shared:
                     self._undo = undo.pop_all()
             self._holders += 1
 
+    @untraced
     def release(self) -> None:
         with self._lock:
             self._holders -= 1

@@ -8,6 +8,7 @@ from torch._compile import _disable_dynamo
 from safeops.faults.errors import SafeOpsError
 from safeops.faults.notices import tell
 from safeops.faults.owners import Owner, current, scope_owner
+from safeops.faults.untraced import untraced
 from safeops.gates.installing import GATES
 from safeops.gates.passing import can_raise, raise_if_faulty
 
@@ -47,6 +48,7 @@ def owning() -> Iterator[Owner]:
         GATES.release()
 
 
+@untraced
 def _settle_beside(owner: Owner, error: BaseException) -> None:
     """Another error is on its way out. A pending fault came first and likely caused it, so the fault is raised."""
     try:

@@ -225,21 +225,21 @@ def repeats(site: str, counts: Tensor, *, output_size: int | None = None, **_: A
 
 def _affordable(site: str, shape: Sequence[int], mask: Tensor, supply: int) -> Tensor:
     """The mask, or none of it if it selects more elements than there are values for."""
-    fits = mask.dim() <= len(shape) and all(m in (1, s) for m, s in zip(mask.shape[::-1], shape[::-1], strict=False))
+    pairs = zip(mask.shape[::-1], shape[::-1], strict=False)
+    fits = mask.dim() <= len(shape) and not any(surely(m != 1) and surely(m != s) for m, s in pairs)
     if mask.dtype != torch.bool or not fits or surely(supply >= math.prod(shape)):
         return mask
     distinct = without_repeats(mask)
-    demand = distinct.sum() * (math.prod(shape) // distinct.numel())
+    sizes = itertools.zip_longest(distinct.shape[::-1], shape[::-1], fillvalue=1)
+    demand = distinct.sum() * math.prod(whole for own, whole in sizes if surely(own == 1))
     width = shape[-1] if shape else 1
     safe = guard_index(demand, 0, supply + 1, 0, (), False, width, variant(site, operand="demand"))
     return (distinct & (safe == demand)).expand(mask.shape)
 
 
 def masked_values(site: str, data: Tensor, mask: Tensor, source: Tensor, **_: Any) -> Arguments:
-    shape: Sequence[int] = data.shape
-    if mask.shape != shape:
-        sizes = itertools.zip_longest(mask.shape[::-1], shape[::-1], fillvalue=1)
-        shape = [own if own != 1 else masked for masked, own in sizes][::-1]
+    sizes = itertools.zip_longest(mask.shape[::-1], data.shape[::-1], fillvalue=1)
+    shape = [masked if surely(own == 1) else own for masked, own in sizes][::-1]
     return data, _affordable(site, shape, mask, source.numel()), source
 
 

@@ -59,8 +59,9 @@ def unfolded(check: Check, site: str, scores: Tensor, target: Tensor, *rest: Any
     if target.dim() != 3 or not surely(target.shape[1] == 1):
         return check(site, scores, target, *rest)
     base = target._base
-    folded = base is not None and base.numel() == target.numel() and base.shape[:1] == target.shape[:1]
-    seen = target.reshape(base.shape) if base is not None and folded else target.squeeze(1)
+    seen = target.squeeze(1)
+    if base is not None and base.dim() and surely((base.numel() == target.numel()) & (base.shape[0] == seen.shape[0])):
+        seen = target.reshape(base.shape)
     return scores, check(site, scores, seen, *rest)[1].reshape(target.shape), *rest
 
 

@@ -66,6 +66,7 @@ def test_sizes_that_depend_on_the_data_do_not_break_the_graph(device):
     def chosen(x, ids, keep):
         kept = ids[keep]
         rows = x[kept] + x.index_select(0, kept) + x.gather(0, kept[:, None].expand(-1, 4))
+        rows = rows.masked_scatter(rows > 0, x)
         return torch.zeros_like(x).index_add_(0, kept, rows).index_copy_(0, kept, rows), rows[kept.argsort()]
 
     x, ids = torch.randn(5, 4, device=device), torch.tensor([1, 9, 3], device=device)

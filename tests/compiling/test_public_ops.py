@@ -81,3 +81,14 @@ def test_ops_whose_size_depends_on_the_data_work_across_their_graph_breaks(devic
     torch.testing.assert_close(compiled(states, mask, chosen), repacked(states, mask, chosen))
     eager, got = (report_of(run, states, mask, chosen + 1) for run in (repacked, compiled))
     assert got == eager
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_scope_inside_a_compiled_function_is_a_gate_that_dynamo_stays_out_of(device, deferred):
+    @torch.compile(backend="eager")
+    def scoped(ids):
+        with safeops.scope():
+            return safeops.checked_index(ids, 3)
+
+    with pytest.raises(safeops.IndexOutOfRangeError):
+        scoped(torch.tensor([3], device=device))
