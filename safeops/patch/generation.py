@@ -1,7 +1,9 @@
 """generate() is a scope of its own that always raises: it never returns a faulty output."""
 
+import inspect
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 from safeops.faults.errors import SafeOpsError
 from safeops.faults.verdicts import deliver, raise_fault
 from safeops.gates.passing import can_raise, new_faults
-from safeops.gates.replacing import wrapping
+from safeops.gates.replacing import replace, wrapping
 from safeops.gates.scopes import owning
 
 _INPUTS = ("inputs", "input_ids", "inputs_embeds", "input_features", "input_values", "attention_mask", "pixel_values")
@@ -27,7 +29,7 @@ def generating(original: Callable[..., Any], self: nn.Module, *args: Any, **kwar
     )
     facts = {name: value for name, value in kwargs.items() if not isinstance(value, Tensor)}
     facts["prompt_length"] = prompt.shape[1] if prompt is not None and prompt.dim() > 1 else None
-    if len(args) > 1:
+    if len(args) > 1 and not isinstance(args[1], Tensor):
         facts["generation_config"] = args[1]
     outermost = False
     try:
@@ -43,6 +45,34 @@ def generating(original: Callable[..., Any], self: nn.Module, *args: Any, **kwar
             with suppress(Exception):  # Its reader would wait for ever; failing to end it must not hide the fault.
                 streamer.end()
         raise
+
+
+def install(utils: ModuleType, undo: ExitStack) -> None:
+    undo.callback(replace(utils.GenerationMixin, "generate", generating))
+
+
+def install_on_models(modeling: ModuleType, undo: ExitStack) -> None:
+    """Speech, music and time-series models have a generate() of their own, which may never call the shared one."""
+    root, wrapped = modeling.PreTrainedModel, undo.enter_context(ExitStack())
+    seen: set[type] = set()
+
+    def cover(model_class: type[object]) -> None:
+        for base in model_class.__mro__:
+            shared = base.__module__ == "transformers.generation.utils"
+            if inspect.isfunction(vars(base).get("generate")) and not shared and base not in seen:
+                seen.add(base)
+                wrapped.callback(replace(base, "generate", generating))
+        for subclass in model_class.__subclasses__():
+            cover(subclass)
+
+    own = vars(root).get("__init_subclass__")
+
+    def on_subclass(model_class: Any, *args: Any, **kwargs: Any) -> None:
+        (own.__get__(None, model_class) if own else super(root, model_class).__init_subclass__)(*args, **kwargs)
+        cover(model_class)
+
+    undo.callback(replace(root, "__init_subclass__", lambda _: classmethod(on_subclass)))
+    cover(root)
 
 
 def _gate_inputs() -> None:

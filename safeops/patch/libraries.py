@@ -6,9 +6,8 @@ from types import ModuleType
 
 from safeops.gates.installing import gated
 from safeops.gates.replacing import Wrap, replace
-from safeops.patch import attention, experts
+from safeops.patch import attention, experts, generation, sharding
 from safeops.patch.coverage import patch_point
-from safeops.patch.generation import generating
 from safeops.patch.labels import watching_labels
 from safeops.patch.training import accelerator, deepspeed, trainer
 
@@ -27,13 +26,15 @@ def _wrap(make: Wrap, *paths: str) -> Install:
 SAVING: tuple[tuple[str, str, Install], ...] = (
     ("safetensors.torch", "the gate on saving safetensors", _wrap(gated, "save_file", "save")),
     ("torch.distributed.checkpoint", "the gate on distributed checkpoints", _wrap(gated, "save", "async_save")),
+    ("torch.distributed.tensor.placement_types", "ids on vocabulary-parallel DTensors", sharding.install),
     ("accelerate.accelerator", "accelerate's scheduler and logs after a dropped step", accelerator.install),
     ("deepspeed.runtime.engine", "DeepSpeed's optimizer step", deepspeed.install),
 )
 TRANSFORMERS: tuple[tuple[str, str, Install], ...] = (
     ("transformers.modeling_utils", "labels for fused losses", _wrap(watching_labels, "PreTrainedModel.__call__")),
     ("transformers.modeling_utils", "the gate on save_pretrained", _wrap(gated, "PreTrainedModel.save_pretrained")),
-    ("transformers.generation.utils", "the gate on generate", _wrap(generating, "GenerationMixin.generate")),
+    ("transformers.generation.utils", "the gate on generate", generation.install),
+    ("transformers.modeling_utils", "the gate on a model's own generate", generation.install_on_models),
     ("transformers.trainer", "Trainer's steps, rows, logs, checkpoints and evaluation", trainer.install),
     ("transformers.modeling_flash_attention_utils", "flash attention's unpadding and offsets", attention.install),
     ("transformers.integrations.moe", "the MoE kernels and expert ids", experts.install),

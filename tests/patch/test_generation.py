@@ -92,3 +92,25 @@ def test_a_thread_never_gets_anothers_fault(device, deferred):
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert list(pool.map(serve, prompts)) == wanted
+
+
+class _OwnSearch:
+    def generate(self, input_ids):
+        return self(input_ids).logits.argmin(-1)
+
+
+class _Early(_OwnSearch, transformers.LlamaForCausalLM):
+    pass
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_models_own_generate_is_a_gate_whenever_its_class_was_defined(device, deferred, late):
+    class Late(transformers.LlamaForCausalLM):
+        def generate(self, input_ids):
+            return self(input_ids).logits.argmax(-1)
+
+    model, ids = (Late if late else _Early)(llama(device).config).to(device), token_ids(device, 3)
+    assert model.generate(ids).shape == ids.shape
+    with pytest.raises(safeops.IndexOutOfRangeError) as raised:
+        model.generate(with_entry(ids, (2, 1), VOCAB))
+    assert raised.value.rows == [2]
