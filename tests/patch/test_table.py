@@ -1,7 +1,9 @@
 """Each guarded op, at both ends of its valid range, and through backward."""
 
 import math
+import re
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -252,3 +254,9 @@ def test_a_custom_backwards_fault_goes_to_its_forwards_owner(device, deferred):
     with pytest.raises(safeops.IndexOutOfRangeError) as raised:
         safeops.check()
     assert raised.value.value == 5
+
+
+def test_the_docs_list_exactly_the_guarded_ops():
+    page = Path(__file__).parents[2].joinpath("docs", "guarded.md").read_text()
+    rows = re.findall(r"^\|.*\|$", page.partition("## What a bad entry does")[0], re.MULTILINE)
+    assert set(re.findall(r"`(\w+)`", "".join(rows))) == {guard.op for guard in GUARDS}
