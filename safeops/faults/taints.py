@@ -52,6 +52,7 @@ class Taint:
         self.fault: Fault = after.fault if after and after.open else fault
         # Until the error is raised or a step is dropped, backward may be yet to come, so zero_grad() proves nothing.
         self.open: bool = True
+        self.faults: int = after.faults + 1 if after and after.open else 1
         self.counted = False  # Towards max_skips.
         self.agreed = False  # Every rank knows of it.
         # For each optimizer that has to drop a step, whether zero_grad() lets it off.

@@ -13,6 +13,7 @@ from safeops.faults.owners import Owner
 from safeops.faults.settings import settings
 from safeops.faults.taints import live_optimizers, trains_modules
 
+_MOST_IN_A_STEP = 256  # After so many faults no step is coming, though an optimizer is alive.
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 NO_GROUP = (
     "other ranks may hold gradients of this batch, so it is raised at every optimizer step from here on. To go on "
@@ -97,7 +98,7 @@ def _skip(owner: Owner, fault: Fault) -> None:
         return
     taint = owner.strand.taint
     feeds_a_step = fault.sighting.training and taint is not None and taint.has_optimizers()
-    if not feeds_a_step:
+    if not feeds_a_step or (taint is not None and taint.faults > _MOST_IN_A_STEP):
         tallies.recent.loose += 1
         if is_over_limit(tallies.recent.loose):
             if not _ranks_will_agree(owner):

@@ -30,6 +30,8 @@ _CAUGHT = "this optimizer step is dropped: a fault was caught earlier in it, and
 decided: WeakSet[Any] = WeakSet()
 # Whether each optimizer's latest step was dropped.
 outcomes: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+# Optimizers that have dropped a step, for whoever has to know and will take them out again.
+lately_dropped: WeakSet[Any] = WeakSet()
 # Errors that every rank of the group is raising, so that a collective may follow them.
 raised_together: WeakSet[SafeOpsError] = WeakSet()
 
@@ -87,6 +89,7 @@ def decide(optimizer: Optimizer, groups: ranks.Groups | None = None, *, keep_gra
         return False
 
     outcomes.update(dict.fromkeys(members, True))
+    lately_dropped.update(members)
     for member in () if keep_gradients else members:
         for parameter in parameters_of(member):
             parameter.grad = None  # Zeros would still move the weights, by momentum and decay.
@@ -96,8 +99,10 @@ def decide(optimizer: Optimizer, groups: ranks.Groups | None = None, *, keep_gra
     if is_distributed() and not taint.agreed:
         _drop_alone(owner, optimizer, taint, fresh)
     else:
+        # The fault was another rank's, or came before there was an optimizer to warn about.
+        unannounced = own is None or not (fresh or taint.has_optimizers())
         taint.was_dropped_by(optimizer)
-        _carry_out(ruling, taint, fresh, foreign=own is None, together=bool(groups))
+        _carry_out(ruling, taint, fresh, unannounced=unannounced, together=bool(groups))
     return True
 
 
@@ -136,7 +141,7 @@ def _drop_alone(owner: Owner, optimizer: Optimizer, taint: Taint, fresh: list[Fa
         deliver(owner, fault)
 
 
-def _carry_out(ruling: _Ruling, taint: Taint, fresh: list[Fault], *, foreign: bool, together: bool) -> None:
+def _carry_out(ruling: _Ruling, taint: Taint, fresh: list[Fault], *, unannounced: bool, together: bool) -> None:
     fault, skipping = ruling.fault, settings.on_fault == "skip"
     taint.counted = True
     if ruling.raises:
@@ -148,8 +153,8 @@ def _carry_out(ruling: _Ruling, taint: Taint, fresh: list[Fault], *, foreign: bo
         count_dropped_step()
         if is_over_limit(tallies.recent.steps):
             _raise(fault, taint, fresh, together)
-        if foreign:
-            warn_of_skip(fault, f'on_fault="skip": every rank drops this step, for this fault on rank {fault.rank}')
+        if unannounced:
+            warn_of_skip(fault, f'on_fault="skip": this optimizer step is dropped{" on every rank" * together}')
     _warn_of(fresh)
 
 

@@ -173,6 +173,25 @@ def test_faults_that_feed_no_step_are_limited_too(skipping, timing):
     assert len(done) == 2
 
 
+def test_faults_are_limited_even_if_the_optimizer_never_steps(skipping, deferred):
+    model = Net()
+    optimizer = optim.AdamW(model.parameters())
+    with safeops.configure(max_skips=0), pytest.raises(safeops.SafeOpsError, match="max_skips"):
+        for _ in range(1000):
+            optimizer.zero_grad()
+            model(batch(0, bad=True)).item()
+
+
+def test_an_optimizer_made_after_the_fault_drops_its_gradients_and_says_so(skipping, timing):
+    model = Net()
+    model(batch(0, bad=True)).backward()
+    model.head.bias.tolist()
+    with warnings_of_safeops() as warned:
+        optim.AdamW(model.parameters()).step()
+    assert_same(state_of(model), state_of(Net()))
+    assert ["dropped" in text for text in warned] == [True]
+
+
 def test_warnings_are_few_and_the_log_has_every_fault(skipping, deferred, tmp_path):
     with safeops.configure(max_skips=None, log=tmp_path / "log"), warnings_of_safeops() as warned:
         train(optim.AdamW, range(120), {(step, 0) for step in range(120)})

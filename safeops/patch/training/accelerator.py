@@ -7,9 +7,10 @@ from types import ModuleType
 from typing import Any
 
 from safeops.faults.owners import current
+from safeops.faults.taints import family
 from safeops.gates.passing import gate
 from safeops.gates.replacing import replace, wrapping
-from safeops.gates.steps import decide, forget_outcome, was_dropped
+from safeops.gates.steps import decide, lately_dropped, was_dropped
 
 _TRAINING_LOSS = re.compile(r"((train|training|step|batch)[_/ .-])*loss(/train)?", re.IGNORECASE)
 
@@ -18,10 +19,14 @@ def _or_dropped(skipped: Any) -> property:
     return property(lambda optimizer: skipped.fget(optimizer) or was_dropped(optimizer), doc=skipped.__doc__)
 
 
+def _stepping(accelerator: Any) -> list[Any]:
+    return [member for optimizer in accelerator._optimizers for member in family(optimizer)]
+
+
 def _backward(original: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     """A new step has begun, so the last one's outcome says nothing about this loss."""
-    for optimizer in accelerator._optimizers:
-        forget_outcome(optimizer)
+    if lately_dropped:
+        lately_dropped.difference_update(_stepping(accelerator))
     return original(accelerator, *args, **kwargs)
 
 
@@ -33,7 +38,8 @@ def _lomo_backward(original: Callable[..., Any], accelerator: Any, *args: Any, *
 def _log(original: Callable[..., Any], accelerator: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
     gate()
     taint = current().strand.taint
-    if isinstance(values, dict) and ((taint and taint.open) or any(map(was_dropped, accelerator._optimizers))):
+    faulty = (taint and taint.open) or any(member in lately_dropped for member in _stepping(accelerator))
+    if faulty and isinstance(values, dict):
         values = {name: value for name, value in values.items() if not _TRAINING_LOSS.fullmatch(str(name))}
     return original(accelerator, values, *args, **kwargs)
 

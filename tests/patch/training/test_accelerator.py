@@ -57,3 +57,14 @@ def test_a_dropped_step_holds_the_scheduler_and_logs_no_loss(on_fault, scaled, a
     assert_same(state, expected)
     assert skipped == [False, True, False]
     assert lines == [first, {"number": 1}, last]
+
+
+def test_a_second_backward_does_not_forget_that_the_first_step_was_skipped(deferred):
+    accelerator = accelerate.Accelerator(cpu=True)
+    models = [Net(), Net()]
+    optimizers = accelerator.prepare(*(torch.optim.AdamW(model.parameters()) for model in models))
+    with safeops.patch_torch(), safeops.configure(on_fault="skip"):
+        for model, optimizer in zip(models, optimizers, strict=True):
+            accelerator.backward(model(batch(0, bad=model is models[0])))
+            optimizer.step()
+        assert [optimizer.step_was_skipped for optimizer in optimizers] == [True, False]

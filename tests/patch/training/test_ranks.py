@@ -12,7 +12,7 @@ from support.ranks import Job, gathered
 from support.trainers import BAD, logged, rows, trainer_for, without
 from support.training import Net, assert_same, batch, state_of
 
-job = Job(__file__)
+job = Job(__file__, ACCELERATE_TORCH_DEVICE="cpu")  # Older Trainers cannot resume on "cpu:0".
 TIMINGS = [("deferred",), ("immediate",)]
 
 
