@@ -27,7 +27,7 @@ def has_kernels_for(tensor: Tensor) -> bool:
 
 def is_exporting() -> bool:
     """The graph being made has to load without safeops."""
-    return torch.compiler.is_exporting() or torch._C._is_tracing()
+    return torch.compiler.is_exporting() or (not torch.compiler.is_dynamo_compiling() and torch._C._is_tracing())
 
 
 def patch_point(
