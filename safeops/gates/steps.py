@@ -19,7 +19,15 @@ from safeops.faults.settings import settings
 from safeops.faults.sites import TRAINING
 from safeops.faults.taints import Taint, family, parameters_of, trains_modules
 from safeops.faults.untraced import untraced
-from safeops.faults.verdicts import NO_GROUP, deliver, is_distributed, is_over_limit, raise_fault, too_many_skips
+from safeops.faults.verdicts import (
+    NO_GROUP,
+    deliver,
+    is_distributed,
+    is_knock_on,
+    is_over_limit,
+    raise_fault,
+    too_many_skips,
+)
 from safeops.gates import ranks
 from safeops.gates.passing import new_faults
 
@@ -183,7 +191,7 @@ def _warn_of(fresh: list[Fault]) -> None:
 
 def _taint_for(optimizer: Optimizer, strand: Strand) -> tuple[Taint | None, list[Fault]]:
     """The taint on this step, and the faults that nobody has been told of yet."""
-    fresh = [fault for _, fault in new_faults()]
+    fresh = [fault for owner, fault in new_faults() if not is_knock_on(fault, owner.held)]
     if strand.taint is not None and strand.taint.applies_to(optimizer):
         return strand.taint, fresh
     endings.bury_orphans()

@@ -10,7 +10,7 @@ import transformers
 import safeops
 from support.models import VOCAB, llama
 from support.trainers import BAD, InOrder, logged, rows, trainer_for, without
-from support.training import assert_same, state_of
+from support.training import assert_same, state_of, warnings_of_safeops
 
 pytestmark = pytest.mark.filterwarnings("ignore:safeops")
 
@@ -55,8 +55,9 @@ def test_a_skipping_run_equals_one_without_the_bad_steps(options, tmp_path, timi
     data = rows(20, bad=[1, 11])
     *expected, stock = outcome(trainer_for(tmp_path, without(data, *range(4), *range(8, 12)), **options))
     trainer = trainer_for(tmp_path, data, **options)  # Before the patch.
-    with safeops.patch_transformers(), safeops.configure(on_fault="skip"):
+    with safeops.patch_transformers(), safeops.configure(on_fault="skip"), warnings_of_safeops() as warned:
         *found, result = outcome(trainer)
+    assert len(warned) == 2  # The same id as a label is no news.
     assert_same(found, expected)
     assert (result.global_step, result.metrics["train_dropped_steps"]) == (5, 2)
     assert result.training_loss == result.metrics["train_loss"] == logged(trainer, "train_loss")[0]
