@@ -5,6 +5,7 @@ Everything is tiny and random, so this runs offline in seconds:  python examples
 
 import random
 import tempfile
+from typing import Any
 
 import torch
 from datasets import Dataset
@@ -50,13 +51,13 @@ pairs = Dataset.from_list(
 print("rows that would fault:", safeops.scan(pairs, model).rows)
 
 
-def collate(rows):
+def collate(rows: list[dict[str, list[int]]]) -> Any:
     ids = [row[side] for side in ("chosen_input_ids", "rejected_input_ids") for row in rows]
     return tokenizer.pad({"input_ids": ids}, return_tensors="pt")
 
 
-class RewardTrainer(Trainer):
-    def compute_loss(self, model, inputs, **_):
+class RewardTrainer(Trainer):  # type: ignore[misc]
+    def compute_loss(self, model: Any, inputs: Any, **_: Any) -> torch.Tensor:
         chosen, rejected = model(**inputs).logits.chunk(2)
         return -torch.nn.functional.logsigmoid(chosen - rejected).mean()
 
