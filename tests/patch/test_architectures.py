@@ -34,12 +34,14 @@ FAMILIES = {
     "ForCTC": "Wav2Vec2",
 }
 LISTED = {family + head: family for head, families in FAMILIES.items() for family in families.split()}
-INSTALLED = [name for name in LISTED if name in dir(transformers)]
+INSTALLED = LISTED.keys() & transformers.__all__
 # What shrinking cannot work out.
 CHANGES = {
+    "CodeGen": {"n_head": 4},
     "GPTNeo": {"attention_types": [[["global", "local"], 1]]},
-    "Jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "Jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "LongcatFlash": {"head_dim": 8},
+    "Moonshine": {"pad_token_id": 0},
 }
 BAD = 1_000_003
 

@@ -65,7 +65,12 @@ def _shrunk(config, special_ids, changes):
             fields[name] = fields.get(name) if small is None else small
     own = {name: value for name, value in changes.items() if not hasattr(fields.get(name), "model_type")}
     shrunk = type(config)(**fields | own)
-    if hasattr(shrunk, "vision_config") and (rope := getattr(shrunk.get_text_config(), "rope_parameters", None)):
+    for name, value in fields.items():  # transformers 4 may take a part only as a dict.
+        if isinstance(value, transformers.PretrainedConfig) and name not in vars(shrunk):
+            setattr(shrunk, name, value)
+    if hasattr(getattr(shrunk, "vision_config", None), "spatial_merge_size"):  # Positions have three axes.
+        text = shrunk.get_text_config()
+        rope = text.rope_scaling = getattr(text, "rope_scaling", None) or {"rope_type": "default"}
         pairs = int(16 * rope.get("partial_rotary_factor", 1)) // 2
         rope["mrope_section"] = [pairs // 2, pairs // 4, pairs // 4]
     return shrunk
@@ -116,6 +121,7 @@ def _with_placeholders(model, batch, pictures):
     with torch.no_grad():
         features = model.model.get_image_features(**{name: one.to(model.device) for name, one in pictures.items()})
     features = getattr(features, "pooler_output", features)
+    features = features[0] if isinstance(features[0], tuple) else features  # Extra features may follow.
     count = sum(one.numel() for one in features) // (BATCH * model.get_input_embeddings().embedding_dim)
     fills = {"input_ids": token, "attention_mask": 1, "labels": -100}
     batch = {
