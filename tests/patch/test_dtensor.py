@@ -49,6 +49,8 @@ def run(call, layout, last=4):
     """Each half of the index holds `last`, so both ranks see it however the index is split."""
     x = spread(torch.randn(SIZE, SIZE, generator=torch.Generator().manual_seed(0)), layout[0]).requires_grad_()
     result = call(x, spread(torch.tensor([0, last, SIZE - 1, last]), layout[1])).full_tensor()
+    if torch.__version__ < "2.13":  # Stock's own backward fails on some of these layouts.
+        return result, None
     result.sum().backward()
     return result, x.grad.full_tensor()
 

@@ -1,6 +1,7 @@
 """The rest of torch works patched as it does in stock: tensor kinds, transforms, modes and sampling."""
 
 import functools
+import gc
 
 import pytest
 import torch
@@ -123,6 +124,8 @@ def test_a_feature_gives_stocks_result_and_a_bad_index_is_still_reported(device,
         # TorchScript's interpreter turns whatever an op raises into a RuntimeError with the same text.
         kind = RuntimeError if name in ("script", "trace") and timing == "immediate" else None
         assert " 4 is outside" in str(caught(lambda: run(x, i + 1), kind))
+    if run is selectively_recomputed:  # In torch 2.11 a checkpoint that raised keeps its hooks until it is collected.
+        gc.collect()
 
 
 DISTRIBUTIONS = {
