@@ -23,46 +23,78 @@ bool copy_range(const CopyRows& work, int64_t begin, int64_t end) {
   return saw_bad;
 }
 
-// Rows of one element, as when the last axis is indexed: locate only the first row of each pass over the index.
-template <int kBytes>
-bool gather_elements(const CopyRows& work, int64_t begin, int64_t end) {
-  const IndexRule& rule = work.rule;
-  const int64_t count = rule.count(), high = rule.high;
+// For rows of a few KB, memcpy picks a string instruction that is slow to start.
+SAFEOPS_VECTORIZED void copy_bytes(char* __restrict__ to, const char* __restrict__ from, int64_t bytes) {
+  using Chunk = char __attribute__((vector_size(32), aligned(1), may_alias));
+  constexpr int64_t kStep = 4 * sizeof(Chunk);
+  int64_t at = 0;
+  for (; at + kStep <= bytes; at += kStep) {
+    for (int i = 0; i < 4; ++i) reinterpret_cast<Chunk*>(to + at)[i] = reinterpret_cast<const Chunk*>(from + at)[i];
+    asm volatile("" : "+r"(at));  // Or the compiler turns the loop back into memcpy.
+  }
+  if (at < bytes) memcpy(to + at, from + at, bytes - at);
+}
+
+// Copies the rows index[0], index[1], ... of `from` up to the first that is not plainly inside, and counts them.
+template <int kBytes, class Index>
+int64_t gather_stretch(const CopyRows& work, char* __restrict__ to, const char* from, const Index* index,
+                       int64_t count) {
+  const int64_t bytes = kBytes ? kBytes : work.row_bytes;
   const int64_t to_stride = work.to_strides[work.axis], from_stride = work.from_strides[work.axis];
-  const auto* index = static_cast<const int64_t*>(rule.index.data);
+  const uint64_t high = work.rule.high;
+  // The hardware follows a row once it has begun, but cannot guess the next one.
+  const int64_t ahead = bytes < 1024 ? 8 : 1, warmed = kBytes && kBytes <= 8 ? 0 : lesser<int64_t>(bytes, 512);
+  int64_t j = 0;
+#pragma GCC unroll 4
+  for (; j < count; ++j, to += to_stride) {
+    const uint64_t v = index[j];
+    if (v >= high) break;
+    if (warmed && j + ahead < count && uint64_t(index[j + ahead]) < high) {
+      for (int64_t at = 0; at < warmed; at += 64) __builtin_prefetch(from + index[j + ahead] * from_stride + at);
+    }
+    kBytes ? void(memcpy(to, from + v * from_stride, kBytes)) : copy_bytes(to, from + v * from_stride, bytes);
+  }
+  return j;
+}
+
+// The usual gather, whose innermost walk is over a contiguous index: only the first row of each pass is located.
+template <int kBytes, class Index>
+bool gather_range(const CopyRows& work, int64_t begin, int64_t end) {
+  const int64_t count = work.rule.count();
+  const Index* index = static_cast<const Index*>(work.rule.index.data);
   bool saw_bad = false;
   for (int64_t r = begin; r < end;) {
-    int64_t j = r % count;
+    const int64_t j = r % count;
     const CopyRows::Row first = work.locate(r);
-    if (!first.from || index[j] < 0) {
-      saw_bad |= copy_range<kBytes>(work, r, r + 1);
-      ++r;
-      continue;
+    int64_t done = 0;
+    if (first.from && index[j] >= 0) {
+      const char* from = first.from - index[j] * work.from_strides[work.axis];
+      done = gather_stretch<kBytes>(work, first.to, from, index + j, lesser(count - j, end - r));
     }
-    const char* from = first.from - index[j] * from_stride;
-    char* to = first.to;
-    for (; j < count && r < end && uint64_t(index[j]) < uint64_t(high); ++j, ++r, to += to_stride) {
-      memcpy(to, from + index[j] * from_stride, kBytes);
-    }
+    if (!done) saw_bad |= copy_range<kBytes>(work, r, r + 1);
+    r += greater<int64_t>(done, 1);
   }
   return saw_bad;
 }
 
 template <int kBytes>
-bool copy_small(const CopyRows& work, int64_t begin, int64_t end) {
+bool copy_any(const CopyRows& work, int64_t begin, int64_t end) {
   const Strided& index = work.rule.index;
-  const bool plain = index.dtype == DType::kInt64 && index.rank == 1 && index.strides[0] == 1;
-  if (plain && !work.scatter && work.axis == work.rank - 1) return gather_elements<kBytes>(work, begin, end);
+  if (!work.scatter && work.axis == work.rank - 1 && index.rank == 1 && index.strides[0] == 1) {
+    if (index.dtype == DType::kInt64) return gather_range<kBytes, int64_t>(work, begin, end);
+    if (index.dtype == DType::kInt32) return gather_range<kBytes, int32_t>(work, begin, end);
+  }
   return copy_range<kBytes>(work, begin, end);
 }
 
 }  // namespace
 
 void run(const CopyRows& work, Cpu) {
-  const auto copy = work.row_bytes == 2   ? copy_small<2>
-                    : work.row_bytes == 4 ? copy_small<4>
-                    : work.row_bytes == 8 ? copy_small<8>
-                                          : copy_range<0>;
+  const auto copy = work.row_bytes == 2    ? copy_any<2>
+                    : work.row_bytes == 4  ? copy_any<4>
+                    : work.row_bytes == 8  ? copy_any<8>
+                    : work.row_bytes == 64 ? copy_any<64>
+                                           : copy_any<0>;
   if (!work.scatter) ask_for_huge_pages(work.to, work.rows * work.row_bytes);
   parallel_for(work.rows, work.row_bytes,
                [&](int64_t begin, int64_t end) { report_on_host(copy(work, begin, end), work.rule, work.sink); });

@@ -30,7 +30,12 @@ SAFEOPS_VECTORIZED void sum_runs(const SumRows& work, int64_t slab_width, int64_
     const T* rows = static_cast<const T*>(work.rows) + column;
     T* out = static_cast<T*>(work.sums) + work.key(begin) * work.width + column;
     Slab<T> slab(lesser(slab_width, work.width - column));
-    for (int64_t p = begin; p < end; ++p) slab.add(rows + work.order[p] * work.width);
+    for (int64_t p = begin; p < end; ++p) {
+      // The rows lie anywhere, so the hardware cannot guess the next.
+      const char* next = reinterpret_cast<const char*>(rows + work.order[lesser(p + 1, work.count - 1)] * work.width);
+      for (size_t at = 0; at < slab.width * sizeof(T); at += 64) __builtin_prefetch(next + at);
+      slab.add(rows + work.order[p] * work.width);
+    }
     slab.store(out, work.mean ? 1 / Wide<T>(end - begin) : 1);
   }
 }

@@ -108,4 +108,7 @@ def _watch_in_backward(number: int) -> tuple[Ledger, int] | None:
         written_by_someone = written_by_someone or not code.co_filename.startswith(OWN_FOLDER)
     if not written_by_someone:
         return None
-    return (_trainer or current()).nearest_open().ledgers[1], number | sites.TRAINING | sites.IN_BACKWARD
+    owner = current()
+    if owner.parent is None and _trainer is not None:  # Outside a scope, this may be autograd's own thread.
+        owner = _trainer.nearest_open()
+    return owner.ledgers[1], number | sites.TRAINING | sites.IN_BACKWARD

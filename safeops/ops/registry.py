@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from safeops.faults.owners import current
 from safeops.faults.places import placed_here
 from safeops.faults.sites import QUIET
 from safeops.faults.untraced import is_tracing, untraced
@@ -114,8 +115,15 @@ def _with_autograd(
     # A Function in the old style costs half as much per call as the registered formula.
     def forward(ctx: Any, *args: Any) -> Any:
         save(ctx, *args)
-        return run(*args)
+        # Gradients are off in here, and finding out from the stack that this is training would be slow.
+        owner = current()
+        before, owner.differentiating = owner.differentiating, True
+        try:
+            return run(*args)
+        finally:
+            owner.differentiating = before
 
     methods = {"forward": staticmethod(untraced(forward)), "backward": staticmethod(backward)}
     function: Any = type(run.__name__.title().replace("_", ""), (torch.autograd.Function,), methods)
-    return cast(Callable[..., Any], function.apply)
+    # Function.apply's Python half only serves torch.func, which never gets here.
+    return cast(Callable[..., Any], super(torch.autograd.Function, function).apply)
