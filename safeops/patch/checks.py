@@ -26,6 +26,7 @@ from safeops.ops.guards import (
     surely,
     without_repeats,
 )
+from safeops.patch.likeness import in_bags, laid_out_as, with_finite_sums
 
 Arguments = tuple[Any, ...]
 Check = Callable[..., Arguments]
@@ -83,7 +84,7 @@ def advanced(site: str, data: Tensor, indices: Sequence[Tensor | None], *rest: A
         for mask in masks:
             index = index * mask.any().to(index.device)
         if not (masks and surely(data.shape[axis] == 0)):
-            safe[place] = _guarded(site, index, data.shape[axis], wraps=True, axis=axis)
+            safe[place] = laid_out_as(index, _guarded(site, index, data.shape[axis], wraps=True, axis=axis))
     return data, safe, *rest
 
 
@@ -131,7 +132,8 @@ def renorm(site: str, weight: Tensor, ids: Tensor, *rest: Any, **_: Any) -> Argu
 def _bags(site: str, ids: Tensor, offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     if offsets.dim() != 1 or offsets.dtype not in INDEX_DTYPES or _is_empty(offsets):
         return ids, offsets
-    return _guarded(site, ids, rows), guard_offsets(offsets, ids.numel(), True, variant(site, operand="offsets"))
+    safe = _guarded(site, in_bags(ids, offsets), rows).reshape(ids.shape)
+    return safe, guard_offsets(offsets, ids.numel(), True, variant(site, operand="offsets"))
 
 
 def bags(site: str, weight: Tensor, ids: Tensor, offsets: Tensor, *rest: Any, **_: Any) -> Arguments:
@@ -188,7 +190,7 @@ def unpool(site: str, data: Tensor, index: Tensor, output_size: Sequence[int], *
 def _within(site: str, values: Tensor, high: float, detail: int = 0) -> Tensor:
     if not isinstance(values, Tensor) or values.dtype not in REAL_DTYPES:
         return values
-    return guard_values(values, 0.0, high, variant(site, operand="range", detail=detail))
+    return laid_out_as(values, guard_values(values, 0.0, high, variant(site, operand="range", detail=detail)))
 
 
 def probabilities_and_targets(site: str, predicted: Tensor, target: Tensor, *rest: Any, **_: Any) -> Arguments:
@@ -206,7 +208,11 @@ def rates(site: str, rate: Tensor, *rest: Any, **_: Any) -> Arguments:
 
 def sampling_weights(site: str, weights: Tensor, *rest: Any, **_: Any) -> Arguments:
     if weights.dtype in REAL_DTYPES and weights.dim() in (1, 2) and weights.shape[-1] <= 2**24:
-        weights = guard_weights(weights, variant(site, operand="range"), variant(site, operand="mass"))
+        safe = guard_weights(weights, variant(site, operand="range"), variant(site, operand="mass"))
+        # For several draws with replacement, CUDA divides by the sum in the weights' dtype and asserts on the zeros.
+        if weights.is_cuda and len(rest) > 1 and rest[1] and surely(rest[0] > 1) and not _is_empty(weights):
+            safe = with_finite_sums(safe)
+        weights = laid_out_as(weights, safe)
     return weights, *rest
 
 
