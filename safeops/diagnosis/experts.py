@@ -47,13 +47,14 @@ def expert_id_inline(facts: Facts) -> Advice | None:
 
 
 def expert_sentinel(facts: Facts) -> Advice | None:
-    if not facts.only(-1) and not facts.only(facts.high):
+    if not facts.only(-1, facts.high):
         return None
     if _repeats_an_expert(facts) and facts.value != -1 and facts.sighting.greatest_valid == 0:
         return None
     fix = "route those slots to expert 0 with weight 0"
     if facts.sighting.op == "moe_gather":
-        fix += f", or declare it: moe_gather(..., ignore={facts.value})"
+        sentinels = facts.value if len(facts.offenders) == 1 else (-1, facts.high)
+        fix += f", or declare it: moe_gather(..., ignore={sentinels})"
     cause = f"{facts.value} is likely expert parallelism's sentinel for a dropped token or another rank's expert"
     if facts.value < 0:
         return Advice(cause, fix)

@@ -48,6 +48,8 @@ def headline(facts: Facts, topic: Topic, subject: tuple[str, str] | None) -> Hea
         return _of_value(facts)
     if topic == "offsets":
         return Headline(f"offset {facts.value} given to {seen.op} {offset_flaw(facts)}", "offset")
+    if topic == "counts" and seen.high is not None:
+        return Headline(f"the counts given to {seen.op} add up to {facts.value}, but output_size is {seen.low}", "sum")
     if topic == "counts":
         what = "repeat count" if seen.op == "repeat_interleave" else "index"
         flaw = "too low" if seen.low else "negative"

@@ -130,6 +130,16 @@ def edge_to_missing_node(facts: Facts) -> Advice | None:
     )
 
 
+def below_declared_range(facts: Facts) -> Advice | None:
+    seen = facts.sighting
+    if seen.op != "checked_index" or not seen.low or facts.value >= seen.low:
+        return None
+    return Advice(
+        f"{facts.value} is below low={seen.low}: likely it is padding or a marker, or the ids of another range",
+        f"if the kernel skips it, pass ignore={facts.value}; otherwise correct the index or low",
+    )
+
+
 def negative_index(facts: Facts) -> Advice | None:
     if facts.value >= 0:
         return None
@@ -243,6 +253,7 @@ RULES = (
     label_as_index,
     timestep_past_schedule,
     edge_to_missing_node,
+    below_declared_range,
     negative_index,
     unknown_sequence,
     unpool_size,

@@ -57,6 +57,16 @@ def table_lacks_added_token(facts: Facts) -> Advice | None:
     )
 
 
+def empty_table(facts: Facts) -> Advice | None:
+    if facts.high:
+        return None
+    return Advice(
+        "the table has no rows: likely num_embeddings was counted from an empty vocabulary, or the weight is sharded "
+        "(ZeRO-3, FSDP) and was used without being gathered",
+        "check num_embeddings where the table is built; if it is sharded, call the model rather than its parts",
+    )
+
+
 def negative_id(facts: Facts) -> Advice | None:
     if facts.value >= 0:
         return None
@@ -113,6 +123,7 @@ def _size(facts: Facts) -> str:
 
 TOKEN_TYPE_RULES = (negative_token_type, too_many_token_types)
 RULES = (
+    empty_table,
     box_not_normalised,
     table_lacks_added_token,
     dtypes.wrapped_ids,

@@ -69,6 +69,11 @@ def labels_as_input(facts: Facts) -> Advice | None:
 def negative_padding(facts: Facts) -> Advice | None:
     if facts.value != -1:
         return None
+    if facts.config.numbers.get("decoder_start_token_id") is not None and "decoder" in facts.module.name.split("."):
+        return Advice(
+            "-1 is likely padding in the labels: the model shifts them into decoder_input_ids, and replaces only -100",
+            "labels[labels == -1] = -100; if you pass decoder_input_ids, pad those with tokenizer.pad_token_id",
+        )
     return Advice(
         "-1 is likely padding, or a marker for unknown tokens; every id is looked up, even where attention_mask is 0",
         "pad input_ids with tokenizer.pad_token_id (the table's padding_idx, or any valid id under the mask), "

@@ -2,7 +2,7 @@
 
 import math
 
-from safeops.diagnosis import dtypes
+from safeops.diagnosis import dtypes, indexing
 from safeops.diagnosis.advice import Advice, listed, number
 from safeops.diagnosis.facts import Facts
 
@@ -163,6 +163,17 @@ def negative_rate(facts: Facts) -> Advice:
     )
 
 
+def wrong_output_size(facts: Facts) -> Advice | None:
+    seen = facts.sighting
+    if seen.op != "repeat_interleave" or seen.high is None:
+        return None
+    return Advice(
+        "output_size must equal the sum of the repeat counts: likely it was computed from other counts, or before "
+        "they were filtered or padded",
+        f"pass output_size={facts.value}, the sum of these counts, or leave output_size out at the cost of a wait",
+    )
+
+
 def negative_count(facts: Facts) -> Advice:
     return Advice(
         f"{facts.value} is likely a padding value, a predicted duration, or a difference of unordered offsets",
@@ -175,7 +186,7 @@ def _sampled_non_finite(facts: Facts) -> bool:
     return facts.sighting.op == "multinomial" and (math.isnan(value) or value == math.inf)
 
 
-COUNT_RULES = (dtypes.cast_from_nan, negative_count)
+COUNT_RULES = (dtypes.cast_from_nan, wrong_output_size, indexing.one_hot_class, negative_count)
 RULES = (
     more_placeholders_than_features,
     failed_assertion,

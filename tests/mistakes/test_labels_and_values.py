@@ -114,3 +114,39 @@ def test_global_expert_ids_on_a_shard(device):
     chosen, weights = torch.tensor([[1, 6]], device=device), torch.ones(1, 2, device=device)
     error = fault(experts, torch.ones(1, 16, device=device), chosen, weights)
     assert "holds 4 experts but config.num_local_experts" in error.cause
+
+
+@pytest.mark.parametrize("output_size", [2, 5])
+def test_the_advised_output_size_is_the_sum_of_the_counts(output_size, device):
+    counts = torch.tensor([1, 2], device=device)
+    error = fault(torch.repeat_interleave, counts, output_size=output_size)
+    assert f"add up to 3, but output_size is {output_size}" in str(error)
+    works(torch.repeat_interleave, counts, output_size=advised(error, "output_size"))
+
+
+def test_a_marker_in_an_encoder_decoders_labels_is_replaced(device):
+    model, ids = tiny("BartForConditionalGeneration", device), torch.full((1, 4), 5, device=device)
+    labels = torch.tensor([[5, 6, -1, -1]], device=device)
+    follow(fault(model, ids, labels=labels), r"labels\[.*= -100", labels=labels)
+    assert works(model, ids, labels=labels).loss.isfinite()
+
+
+def test_both_expert_sentinels_are_declared_at_once(device):
+    hidden, ids = torch.ones(2, 3, device=device), torch.tensor([[0, -1], [1, 4]], device=device)
+    ignore = follow(fault(safeops.moe_gather, hidden, ids, 4), r"ignore=\(.*?\)")["ignore"]
+    works(safeops.moe_gather, hidden, ids, 4, ignore=ignore)
+
+
+def test_an_index_below_the_declared_range_names_low(device):
+    index = torch.tensor([0, 2], device=device)
+    error = fault(safeops.checked_index, index, 5, low=1)
+    assert "below low=1" in error.cause
+    works(safeops.checked_index, index, 5, low=1, ignore=advised(error, "ignore"))
+
+
+def test_a_marker_in_one_hot_is_masked_when_the_classes_are_inferred(device):
+    assert "keep = ids != -1" in fault(F.one_hot, torch.tensor([1, -1], device=device)).fix
+
+
+def test_an_empty_table_is_not_blamed_on_the_ids(device):
+    assert "no rows" in fault(F.embedding, torch.tensor([9], device=device), torch.ones(0, 2, device=device)).cause
