@@ -91,9 +91,11 @@ def advanced(site: str, data: Tensor, indices: Sequence[Tensor | None], *rest: A
 def dropping_copy(site: str, data: Tensor, dim: int, index: Tensor, source: Tensor, **_: Any) -> Arguments:
     """index_copy without our own kernel. A bad entry goes to slot 0 with the value that slot 0 ends up with anyway."""
     safe = _along(site, data, dim, index, wraps=False)
-    if safe is index or index.dim() != 1 or not rows_fit(data, dim, index, source) or _is_empty(source):
+    # Stock takes a 0-D tensor for one of length 1, in any of the three places.
+    slots, places, rows = (one if one.dim() else one.unsqueeze(0) for one in (data, index, source))
+    if safe is index or not rows_fit(slots, dim, places, rows) or _is_empty(source):
         return data, dim, safe, source
-    return data, dim, safe, without_bad_rows(data, dim, index, safe, source)
+    return data, dim, safe, without_bad_rows(slots, dim, places, safe.view(places.shape), rows).reshape(source.shape)
 
 
 def rows_fit(data: Tensor, dim: int, index: Tensor, source: Tensor) -> bool:

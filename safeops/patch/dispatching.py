@@ -19,8 +19,10 @@ from safeops.faults.errors import IndexOutOfRangeError
 from safeops.faults.sites import QUIET, variant
 from safeops.faults.untraced import untraced
 from safeops.patch.checks import Arguments, Check
+from safeops.patch.compiling.refined import check_for
 from safeops.patch.compiling.state import STAND_INS, is_for_export
 from safeops.patch.labels import in_the_users_shape
+from safeops.patch.own_kernels import index_put_
 from safeops.patch.refusals import has_wrong_shapes, writes_over_its_index
 from safeops.patch.table import GUARDS, Guard
 
@@ -118,6 +120,16 @@ def _quiet_under_a_lookup(check: Check) -> Check:
     return renorm
 
 
+def _dropping_when_deterministic(op: OpOverload, check: Check) -> Check:
+    """Our scatter stands aside in deterministic mode, where a static cache must keep its valid slots all the same."""
+    dropping = check_for(op, check)
+
+    def put(*args: Any, **kwargs: Any) -> Arguments:
+        return (dropping if torch.are_deterministic_algorithms_enabled() else check)(*args, **kwargs)
+
+    return put
+
+
 # Checks that can say more when they run eagerly, with Python's stack at hand.
 _IN_EAGER: dict[str, Callable[[Check], Check]] = {
     "aten::embedding_renorm_": _quiet_under_a_lookup,
@@ -135,6 +147,8 @@ def _register(library: torch.library.Library, guard: Guard, op: OpOverload) -> N
     if refine := _IN_EAGER.get(op._schema.name):
         check = refine(check)
     own = guard.own.get(op._schema.name.removeprefix("aten::")) if op._overloadname in ("default", "Tensor") else None
+    if own is index_put_:
+        check = _dropping_when_deterministic(op, check)
     library.impl(op, _kernel(op, site, check, own), "BackendSelect", with_keyset=True)
 
 

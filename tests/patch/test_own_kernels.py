@@ -1,9 +1,10 @@
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import safeops
-from support.tensors import INDICES, laid_out, layouts, seeds, values
+from support.tensors import INDICES, laid_out, layouts, seeds, survived, values
 
 sizes = st.lists(st.sampled_from([1, 2, 3, 16]), min_size=1, max_size=4)
 
@@ -49,3 +50,27 @@ def test_writes_in_place_equal_stocks(device, seed, shape, axis, layout, source_
     stock = write()
     with safeops.patch_torch():
         assert torch.equal(write(), stock)
+
+
+@pytest.mark.parametrize(
+    ("cache", "index", "new"), [((3,), (), (1,)), ((3,), (1,), ()), ((3, 2), (), (1, 2)), ((), (), ())]
+)
+@pytest.mark.parametrize("position", [0, 3])
+def test_index_copy_with_a_0_d_operand_leaves_a_bad_entry_out(cache, index, new, position, device):
+    cache, new = torch.zeros(cache, device=device), torch.ones(new, device=device)
+    index = torch.full(index, position, device=device)
+    expected = cache.clone() if position else cache.index_copy(0, index, new)
+    with safeops.patch_torch():
+        survived(lambda: cache.index_copy_(0, index, new)) if position else cache.index_copy_(0, index, new)
+    assert cache.equal(expected)
+
+
+def test_assigning_to_a_cache_leaves_a_bad_entry_out_in_deterministic_mode(device):
+    cache, positions = torch.zeros(1, 3, 1, device=device), torch.tensor([2, 3], device=device)
+    torch.use_deterministic_algorithms(True)
+    try:
+        with safeops.patch_torch():
+            survived(lambda: cache.__setitem__((slice(None), positions), cache.new_ones(1, 2, 1)))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert cache.flatten().tolist() == [0, 0, 1]
