@@ -56,6 +56,8 @@ def _unless_foreign(ours: Callable[..., Any]) -> Callable[[Callable[..., Any]], 
             tensors = [value for value in args if isinstance(value, Tensor)]
             # Stock also takes an index on another device, or of another shape.
             alike = all(is_ours(tensor) and tensor.device == tensors[0].device for tensor in tensors)
+            if ours in (_index_first_axis, pad_input):
+                alike = alike and all(index.dim() == 1 and index.dtype in INDEX_DTYPES for index in tensors[1:2])
             return (ours if tensors and alike and not kwargs else stock)(*args, **kwargs)
 
         return helper

@@ -94,3 +94,11 @@ def test_a_mask_longer_than_the_cache_is_named(device, patched, timing):
     keys, mask = torch.ones(3, 4, 2, 8, device=device), torch.tensor(MASK, device=device)
     error = caught(lambda: utils._upad_input(keys[:, :1], keys, keys, mask, 1, utils._unpad_input))
     assert (error.op, error.value, error.high) == ("index_first_axis", 12, 12)
+
+
+@pytest.mark.parametrize("index", [[[0, 3]], [True, False, False, True]])
+def test_the_helpers_still_take_every_index_that_stock_does(index, device):
+    states, index = torch.randn(2, 2, 3, device=device), torch.tensor(index, device=device)
+    expected = utils._index_first_axis(states, index)
+    with safeops.patch_transformers():
+        assert utils._index_first_axis(states, index).equal(expected)
