@@ -22,6 +22,22 @@ Launched guard_indices(py::handle watch, py::handle index_handle, py::handle saf
   return call.launch(work, work.distinct.count * index.item_bytes);
 }
 
+// The usual case in one call: makes the safe copy of a contiguous index into an axis of `data`, or else None.
+Launched guard_along(py::handle watch, py::handle data_handle, int64_t dim, py::handle index_handle) {
+  const std::optional<Tensor> data = Tensor::if_plain(data_handle), index = Tensor::if_plain(index_handle);
+  if (!data || !index || !data->count || dim < -data->rank || dim >= data->rank || !index->is_index() ||
+      !index->count || index->rank > kMaxRank || !index->is_contiguous()) {
+    return launched(kNothingToSee, py::none());
+  }
+  const int64_t axis = dim < 0 ? dim + data->rank : dim;
+  const py::object made = new_empty(index_handle, index->sizes, index->rank);
+  void* safe = Tensor(made, *index).block(index->dtype, index->count);
+  Call call(*index);
+  const Checked checked(call, watch, *index, 0, data->sizes[axis], py::tuple(), axis);
+  const GuardIndices work = {checked.rule, checked.rule.index, safe, index->dtype, 0, checked.sink};
+  return call.launch(work, index->count * index->item_bytes, made);
+}
+
 Launched guard_values(py::handle watch, py::handle values_handle, py::handle safe, double low, double high,
                       double fill) {
   const Tensor values(values_handle);
@@ -62,6 +78,7 @@ Launched guard_offsets(py::handle watch, py::handle offsets_handle, py::handle s
 
 void bind_guards(py::module_& module) {
   module.def("guard_indices", guard_indices);
+  module.def("guard_along", guard_along);
   module.def("guard_values", guard_values);
   module.def("guard_mass", guard_mass);
   module.def("guard_offsets", guard_offsets);

@@ -58,6 +58,14 @@ std::optional<Tensor> Tensor::if_plain(py::handle tensor) {
   return {};
 }
 
+bool Tensor::is_contiguous() const {
+  int64_t step = 1;
+  for (int axis = rank - 1; axis >= 0 && count; step *= sizes[axis--]) {
+    if (sizes[axis] != 1 && strides[axis] != step) return false;
+  }
+  return true;
+}
+
 bool Tensor::is_beside(const Tensor& other) const {
   const auto card = [](Device d) { return d.type == Device::kCpu || d.type == Device::kPinned ? -1 : d.index; };
   return card(device) == card(other.device);
@@ -105,10 +113,7 @@ Strided Tensor::strided(bool without_repeats) const {
 void* Tensor::block(DType wanted, int64_t wanted_count) const {
   expect(dtype == wanted, "another dtype");
   expect(count == wanted_count, "another size");
-  int64_t step = 1;
-  for (int axis = rank - 1; axis >= 0 && count; step *= sizes[axis--]) {
-    expect(sizes[axis] == 1 || strides[axis] == step, "a contiguous tensor");
-  }
+  expect(is_contiguous(), "a contiguous tensor");
   return data;
 }
 

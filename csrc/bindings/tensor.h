@@ -31,6 +31,7 @@ class Tensor : public TensorLayout {
   bool is_integer() const { return dtype <= DType::kInt64; }
   bool is_index() const { return dtype == DType::kInt64 || dtype == DType::kInt32; }
   bool is_real() const { return dtype >= DType::kHalf && dtype <= DType::kDouble; }
+  bool is_contiguous() const;
   bool is_beside(const Tensor& other) const;
   bool may_overlap(const Tensor& other) const;
 

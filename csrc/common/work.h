@@ -177,7 +177,7 @@ struct RouteExperts {
     return pairs <= kPairsPerBlock ? 1 : pairs / kPairsPerBlock >= kMaxBlocks ? kMaxBlocks : pairs / kPairsPerBlock + 1;
   }
 
-  SAFEOPS_SHARED int bucket(int64_t id) const { return rule.inside(id) ? int(id) : experts; }
+  SAFEOPS_SHARED int bucket(int64_t id) const { return rule.inside(id) && !rule.is_ignored(id) ? int(id) : experts; }
   SAFEOPS_SHARED void place(int32_t pair, int bucket, int32_t row) const {
     const bool kept = bucket < experts;
     places[pair] = kept ? row : ~row;

@@ -19,10 +19,12 @@ struct IndexRule {
   SAFEOPS_SHARED int64_t value(int64_t i) const { return index.integer(i); }
   SAFEOPS_SHARED bool inside(int64_t v) const { return v >= low && v < high; }
   SAFEOPS_SHARED bool bad(int64_t, int64_t v) const {
-    if (inside(v) || (ignore_above && v >= high)) return false;
+    return !(inside(v) || (ignore_above && v >= high) || is_ignored(v));
+  }
+  SAFEOPS_SHARED bool is_ignored(int64_t v) const {
     bool ignore = false;
     for (int i = 0; i < kMaxIgnored; ++i) ignore |= i < ignored_count && v == ignored[i];
-    return !ignore;
+    return ignore;
   }
 };
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from safeops import _native
 from safeops.faults.launching import launch
 from safeops.faults.sites import QUIET
-from safeops.ops.registry import define
+from safeops.ops import reference
+from safeops.ops.registry import define, is_transformed
 from safeops.ops.rows import NO_SKIP, copy_rows, gather, sum_rows
 
 Route = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -52,6 +53,7 @@ def _spread_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     _spread_like,
     save=_save_spread,
     backward=_spread_backward,
+    in_stock_ops=reference.pick_rows,
 )
 def spread_rows(tokens: Tensor, row_tokens: Tensor, places: Tensor) -> Tensor:
     return copy_rows(tokens, row_tokens, 0, QUIET)
@@ -67,13 +69,13 @@ def _save_combine(ctx: Any, rows: Tensor, places: Tensor, weights: Tensor | None
 
 def _combine_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     rows, places, weights = ctx.saved_tensors
-    if weights is not None and not torch.is_grad_enabled():
+    if weights is not None and not torch.is_grad_enabled() and not is_transformed(grad):
         grad_rows, grad_weights = combine_gradient(grad, rows, places, weights)
         return grad_rows, None, grad_weights
-    # A second derivative is wanted, so spell the first out in differentiable ops.
+    # A second or a batched derivative is wanted, so spell the first out in ops that have those.
     each = grad.unsqueeze(1).expand(*places.shape, rows.shape[1])
     scaled = each if weights is None else (each * weights.unsqueeze(-1)).to(rows.dtype)
-    grad_rows = sum_rows(scaled.flatten(0, 1), places, rows.shape[0], NO_SKIP, False)
+    grad_rows = sum_rows(scaled.reshape(rows.shape), places, rows.shape[0], NO_SKIP, False)
     return grad_rows, None, None if weights is None else (gather(rows, places, QUIET) * each).sum(-1).to(weights.dtype)
 
 
@@ -86,6 +88,7 @@ def _dense(tensor: Tensor) -> Tensor:
     _combined_like,
     save=_save_combine,
     backward=_combine_backward,
+    in_stock_ops=reference.combine_rows,
 )
 def combine_rows(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
     out = _combined_like(rows, places)

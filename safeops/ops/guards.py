@@ -97,6 +97,10 @@ def safe_index(
     index: Tensor, high: int, site: str, *, low: int = 0, ignored: Sequence[int] = (), fill: int = 0, axis: int = 0
 ) -> Tensor:
     """guard_index for any tensor. A DTensor's shard is checked where it lies."""
+    if index.layout == torch.jagged:
+        jagged: Any = index
+        values = guard_index(jagged.values(), low, high, fill, ignored, False, axis, site)
+        return torch.nested.nested_tensor_from_jagged(values, jagged.offsets(), jagged.lengths())
     if type(index) is not Tensor and hasattr(index, "device_mesh"):
         sharded: Any = index
         local = guard_index(sharded.to_local(), low, high, fill, ignored, False, axis, site)

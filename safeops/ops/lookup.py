@@ -40,7 +40,7 @@ def embedding(
             return rows
     _require_embedding(input, weight)
     skip = NO_SKIP if padding_idx is None else _padding_row(padding_idx, weight.shape[0])
-    if is_foreign(weight, input) or input.is_nested:
+    if is_foreign(weight, input):
         safe = safe_index(input, weight.shape[0], "embedding")
         return F.embedding(safe, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
     if max_norm is not None and weight.shape[0]:
@@ -55,6 +55,8 @@ def _require_embedding(input: Tensor, weight: Tensor) -> None:
     if not isinstance(input, Tensor) or input.dtype not in INDEX_DTYPES:
         swapped = isinstance(input, Tensor) and input.is_floating_point() and weight.dtype in INDEX_DTYPES
         require_dtype(op, "input", input, INDEX_DTYPES, ": the ids come first, then the table" if swapped else "")
+    if input.layout != torch.jagged:
+        require_tensor(op, "input", input)
     require_dims(op, "weight", weight, 2, "(num_embeddings, embedding_dim)")
     require_same_device(op, "input", input, "weight", weight)
 

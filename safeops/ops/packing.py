@@ -42,10 +42,17 @@ class Unpadding(NamedTuple):
 _inverses = WeakIdKeyDictionary()
 
 
+def read_sizes(sizes: Tensor) -> list[int]:
+    """Waits for the device, but is no gate: a call must not raise a deferred fault just because it needs a size."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return [int(size.item()) for size in sizes.unbind()]
+    return torch._C.TensorBase.tolist(sizes)
+
+
 def unpadding(mask: Tensor, unused: Tensor | None = None) -> Unpadding:
     """Waits for the device once."""
     indices, inverse, cu_seqlens, seqused, summary = plan_unpad(_as_integers(mask), _as_integers(unused))
-    total, longest = summary.tolist()
+    total, longest = read_sizes(summary)
     indices = indices[:total]
     if not torch.compiler.is_compiling() and not indices.is_inference():  # Only a version shows a later write.
         _inverses[indices] = indices._version, inverse

@@ -22,7 +22,13 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _transforms_active = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
 _grad_enabled = torch.is_grad_enabled
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 _forward_ad = torch.autograd.forward_ad
+
+
+def is_transformed(data: Tensor) -> bool:
+    """Under torch.func, forward-mode AD, or the older vmap that batches gradients."""
+    return bool(_transforms_active() or _forward_ad._current_level >= 0 or _is_batched(data))
 
 
 def is_foreign(data: Tensor, index: Tensor) -> bool:
@@ -48,10 +54,12 @@ def define(
     *,
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
+    in_stock_ops: Callable[..., Any] | None = None,
     records: bool = False,
 ) -> Callable[[_Run], _Run]:
     """Decorates the function that runs the op. Its tensors come first, and it is called with positional arguments.
 
+    `in_stock_ops`: the same in plain PyTorch, for where torch would need a rule that only its own ops have.
     `records`: the op can record a fault, so a compiler must keep it even if its result is not used.
     """
 
@@ -82,6 +90,8 @@ def define(
         def call(*args: Any) -> Any:
             if _in_dynamo():
                 return op(*[placed_here(value) if at in sites else value for at, value in enumerate(args)])
+            if in_stock_ops and is_transformed(args[0]):
+                return in_stock_ops(*args)
             if _dispatch_modes() or _transforms_active() or _jit_tracing() or args[0].is_meta:
                 return op(*args)
             needs_grad = False

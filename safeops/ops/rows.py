@@ -1,5 +1,6 @@
 """The row gather that every lookup is built on, and its two gradients: a sum by key, or a gather by the inverse."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from safeops import _native
 from safeops.faults.launching import launch, raise_now
 from safeops.faults.sites import QUIET
+from safeops.ops import reference
 from safeops.ops.guards import MOST_STRIDED_AXES, guard_index, readable
 from safeops.ops.registry import define
 
@@ -57,7 +59,11 @@ def _sum_any(rows: Tensor, index: Tensor, size: int, skip: int, mean: bool) -> T
         return torch.view_as_complex(_sum_any(parts, index, size, skip, mean).view(size, *parts.shape[1:]))
     if rows.element_size() == 1:  # float8
         return _sum_any(rows.float(), index, size, skip, mean).to(rows.dtype)
-    return sum_rows(rows.flatten(1) if rows.dim() > 1 else rows.unsqueeze(1), index, size, skip, mean)
+    return sum_rows(rows.reshape(rows.shape[0], math.prod(rows.shape[1:])), index, size, skip, mean)
+
+
+def _gather_in_stock_ops(table: Tensor, index: Tensor, dim: int, site: str, *_: object) -> Tensor:
+    return reference.pick(table, guard_index(index, 0, table.shape[dim], -1, (), False, dim, site), dim)
 
 
 @define(
@@ -65,6 +71,7 @@ def _sum_any(rows: Tensor, index: Tensor, size: int, skip: int, mean: bool) -> T
     _gathered_like,
     save=_save_gather,
     backward=_gather_backward,
+    in_stock_ops=_gather_in_stock_ops,
     records=True,
 )
 def gather_rows(table: Tensor, index: Tensor, dim: int, site: str, skip: int, mean: bool, sparse: bool) -> Tensor:
@@ -99,6 +106,7 @@ def _sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     _sums_like,
     save=_save_sum,
     backward=_sum_backward,
+    in_stock_ops=reference.sum_rows,
 )
 def sum_rows(rows: Tensor, index: Tensor, size: int, skip: int, mean: bool) -> Tensor:
     """Row k is the sum, or the mean, of the rows whose index is k. `skip` and bad indices are left out."""
@@ -126,7 +134,13 @@ def _move_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return move_rows(grad, inverse, index), None, None
 
 
-@define("(Tensor rows, Tensor index, Tensor inverse) -> Tensor", _moved_like, save=_save_move, backward=_move_backward)
+@define(
+    "(Tensor rows, Tensor index, Tensor inverse) -> Tensor",
+    _moved_like,
+    save=_save_move,
+    backward=_move_backward,
+    in_stock_ops=reference.pick_rows,
+)
 def move_rows(rows: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
     """A quiet gather that reads no row twice, so its gradient is the gather by `inverse` and needs no sort."""
     return copy_rows(rows, index, 0, QUIET)

@@ -18,7 +18,7 @@ from safeops.ops.arguments import (
 )
 from safeops.ops.guards import guard_offsets, safe_index
 from safeops.ops.lookup import index_first_axis
-from safeops.ops.packing import choose_sequences, expand_sequences, inverse_of, invert_index, unpadding
+from safeops.ops.packing import choose_sequences, expand_sequences, inverse_of, invert_index, read_sizes, unpadding
 from safeops.ops.rows import gather, move_rows
 
 _MASK_DTYPES = (torch.bool, *INTEGER_DTYPES, *REAL_DTYPES)
@@ -42,7 +42,8 @@ def unpad_input(
             shapes = f"{tuple(unused_mask.shape)} and {tuple(attention_mask.shape)}"
             raise ValueError(f"{op}: unused_mask and attention_mask must have one shape, not {shapes}")
     plan = unpadding(attention_mask, unused_mask)
-    if attention_mask.shape[1] != hidden_states.shape[1] and attention_mask.shape[0] > 1:
+    batch, length = hidden_states.shape[:2]
+    if attention_mask.shape[0] != batch or (attention_mask.shape[1] != length and batch > 1):
         _refuse_other_length(hidden_states, attention_mask, plan.indices)
     return index_first_axis(hidden_states.flatten(0, 1), plan.indices), *plan
 
@@ -57,11 +58,11 @@ def _require_mask(name: str, mask: Tensor, hidden_states: Tensor) -> None:
 
 
 def _refuse_other_length(hidden_states: Tensor, mask: Tensor, indices: Tensor) -> None:
-    """Even where every index is in range, all rows but the first would be read from the wrong place."""
+    """Even where every index is in range, rows would be dropped or read from the wrong place."""
     batch, length = hidden_states.shape[:2]
     safe_index(indices, batch * length, "index_first_axis")
     raise_now()
-    cause = "the mask was made for another length: likely the batch was truncated, or a sliding-window cache cut it"
+    cause = "the mask was made for another length or batch: likely truncation, a split or a sliding window came after"
     fix = "cut the mask as the states were cut: attention_mask[:, -seqlen:] for a cache, [:, :seqlen] after truncation"
     raise InvalidValueError(
         f"unpad_input got a mask of shape {tuple(mask.shape)} for {batch} sequences of length {length}\n"
@@ -101,7 +102,7 @@ def varlen_index_select(values: Tensor, cu_seqlens: Tensor, index: Tensor) -> tu
     if cu_seqlens.shape[0] == 0:
         raise ValueError(f"{op}: cu_seqlens is empty, but starts with a 0 even where there are no sequences")
     chosen, starts = choose_sequences(index, guard_offsets(cu_seqlens, values.shape[0], True, _OFFSETS), op)
-    total = int(chosen[-1])
+    (total,) = read_sizes(chosen[-1:])
     if total > torch.iinfo(cu_seqlens.dtype).max:
         raise ValueError(f"{op}: the chosen sequences have {total} rows, too many for {cu_seqlens.dtype} offsets")
     return gather(values, expand_sequences(chosen, starts, total), QUIET), chosen.to(cu_seqlens.dtype)

@@ -31,6 +31,7 @@ from safeops.patch.likeness import in_bags, laid_out_as, with_finite_sums
 Arguments = tuple[Any, ...]
 Check = Callable[..., Arguments]
 
+OWN_OFFSETS = "_made_by_safeops"  # Marks offsets that our routing made and that nobody else can reach.
 MASK_DTYPES = (torch.bool, torch.uint8)
 
 
@@ -261,6 +262,8 @@ def groups_at(place: int) -> Check:
     def groups(site: str, *args: Any, **_: Any) -> Arguments:
         left, right, ends = *args[:2], args[place] if len(args) > place else None
         if ends is None or ends.dim() != 1 or ends.dtype != torch.int32 or {left.dim(), right.dim()} - {2, 3}:
+            return args
+        if hasattr(ends, OWN_OFFSETS):
             return args
         total = right.shape[-1] if left.dim() == 3 else left.shape[0 if right.dim() == 3 else 1]
         if left.dim() == right.dim() == 2 and left.dtype == getattr(torch, "float4_e2m1fn_x2", None):

@@ -18,6 +18,7 @@ from safeops import _native
 from safeops.faults.errors import IndexOutOfRangeError
 from safeops.faults.sites import QUIET, variant
 from safeops.faults.untraced import untraced
+from safeops.patch import checks, own_kernels
 from safeops.patch.checks import Arguments, Check
 from safeops.patch.compiling.refined import check_for
 from safeops.patch.compiling.state import STAND_INS, is_for_export
@@ -144,6 +145,8 @@ def _register(library: torch.library.Library, guard: Guard, op: OpOverload) -> N
         for key in ("AutogradCPU", "AutogradCUDA", "BackendSelect"):
             library.impl(op, _composite_kernel(op, site, check), key)
         return
+    if check is checks.along_dim:
+        check = own_kernels.along_dim
     if refine := _IN_EAGER.get(op._schema.name):
         check = refine(check)
     own = guard.own.get(op._schema.name.removeprefix("aten::")) if op._overloadname in ("default", "Tensor") else None

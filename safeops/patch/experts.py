@@ -16,6 +16,7 @@ from safeops.ops.arguments import INDEX_DTYPES, REAL_DTYPES
 from safeops.ops.guards import guard_index
 from safeops.ops.moe import MOST_EXPERTS, gather_for_experts, moe_combine, require_expert_indices, require_top_k_weights
 from safeops.ops.rows import gather
+from safeops.patch.checks import OWN_OFFSETS
 from safeops.patch.coverage import is_ours
 
 Forward = Callable[..., Any]
@@ -47,6 +48,8 @@ def _grouped_forward(moe: ModuleType, stock: Forward) -> Forward:
             return checked_stock(experts, hidden_states, top_k_index, top_k_weights)
         parallel = _is_parallel(experts)
         rows, routing = gather_for_experts(hidden_states, top_k_index, experts.num_experts, (), ignore_above=parallel)
+        if not torch.compiler.is_compiling():
+            setattr(routing.offsets, OWN_OFFSETS, True)
 
         def project(rows: Tensor, name: str) -> Tensor:
             bias = gather(getattr(experts, f"{name}_bias"), routing._row_experts, QUIET) if experts.has_bias else None

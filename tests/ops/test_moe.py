@@ -152,3 +152,8 @@ def test_wrong_arguments_are_named():
         safeops.moe_gather(hidden, ids[:2], 5)
     with pytest.raises(ValueError, match="5 rows, but moe_gather returned 6"):
         safeops.moe_combine(rows[:5], routing, weights)
+
+
+def test_an_expert_that_exists_can_be_ignored_too(device):
+    ids = torch.tensor([[0, 1], [2, 0]], device=device)
+    assert safeops.moe_gather(torch.ones(2, 4, device=device), ids, 3, ignore=0)[1].counts.tolist() == [0, 1, 1]

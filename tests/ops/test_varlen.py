@@ -158,3 +158,19 @@ def test_wrong_arguments_are_named():
         safeops.pad_input(states, ids, 2, -3)
     with pytest.raises(ValueError, match="cu_seqlens is empty"):
         safeops.varlen_index_select(states, ids[:0], ids)
+
+
+def test_reading_a_size_is_no_gate(device):
+    packed = torch.arange(5, device=device)
+
+    def select_then_unpad():
+        rows, _ = safeops.varlen_index_select(packed, packed.new_tensor([0, 2, 5]), packed.new_tensor([1, 2]))
+        return safeops.unpad_input(rows[None], rows[None] > 2)[0]
+
+    rows, error = survived(select_then_unpad)
+    assert (rows.tolist(), error.value) == ([3, 4], 2)
+
+
+def test_a_mask_for_fewer_sequences_is_refused(device):
+    with pytest.raises(safeops.InvalidValueError, match="for 3 sequences"):
+        safeops.unpad_input(torch.ones(3, 4, device=device), torch.ones(2, 4, device=device))
