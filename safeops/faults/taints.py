@@ -1,14 +1,16 @@
 """A training fault taints the step that it fed. This tracks which optimizers still have to drop theirs."""
 
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
 from torch.optim import Optimizer
 
 from safeops.faults.callers import modules_numbered
 from safeops.faults.fault import Fault
+from safeops.faults.notices import tallies
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
@@ -36,6 +38,16 @@ def trains_modules(optimizer: Optimizer, serials: Iterable[int]) -> bool | None:
 
 known: WeakSet[Optimizer] = WeakSet()  # Made or stepped while the gates were in. Others take a search of the heap.
 _census = None
+# The thread that last zeroed or stepped each one. Reading a .grad while another thread sets it corrupts the heap.
+_users: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+
+
+def note_use(optimizer: Optimizer) -> None:
+    _users.update(dict.fromkeys(family(optimizer), threading.get_ident()))
+
+
+def _is_used_elsewhere(optimizer: Optimizer) -> bool:
+    return _users.get(optimizer) not in (None, threading.get_ident())
 
 
 def live_optimizers() -> list[Optimizer]:
@@ -57,6 +69,9 @@ class Taint:
         self.agreed = False  # Every rank knows of it.
         # For each optimizer that has to drop a step, whether zero_grad() lets it off.
         self._owing: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary(dict.fromkeys(live_optimizers(), False))
+        # By id, the parameters that still hold the gradients they had when the error was raised.
+        self._soiled: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+        self._tally = tallies.recent  # A new one means that on_fault has been set again.
 
     def __bool__(self) -> bool:
         return self.open or self.has_optimizers()
@@ -71,12 +86,34 @@ class Taint:
         """The caller knows, and can throw the gradients away."""
         self.open = False
         self._owing.update(dict.fromkeys(self._owing, True))
+        for module in modules_numbered(self.fault.serials):
+            self._soiled.update({id(one): one for one in module.parameters() if one.grad is not None})
+
+    def meet(self, optimizer: Optimizer) -> None:
+        """An optimizer made after the fault may inherit its gradients, or may begin a run that owes it nothing."""
+        holding = [id(one) for one in parameters_of(optimizer) if one.grad is not None]
+        if self.open:
+            self.open = bool(holding) or not self._is_foreign_to(optimizer)
+        elif any(one in self._soiled for one in holding):
+            self._owing[optimizer] = True
+
+    def _is_foreign_to(self, optimizer: Optimizer) -> bool:
+        """Not training the faulty module is too little: a new head may be fed by a frozen encoder's faulty batch."""
+        serials = self.fault.serials
+        trains = trains_modules(optimizer, serials)
+        if trains:
+            return False
+        is_gone = bool(serials) and trains is None
+        has_its_own = any(trains_modules(other, serials) for other in self._owing)
+        return is_gone or has_its_own or self._tally is not tallies.recent
 
     def release(self, optimizer: Optimizer) -> bool:
         """Returns whether it still owed a step."""
         owing = [member for member in family(optimizer) if member in self._owing]
         for member in owing:
             del self._owing[member]
+            for parameter in parameters_of(member):
+                self._soiled.pop(id(parameter), None)
         return bool(owing)
 
     def was_dropped_by(self, optimizer: Optimizer) -> None:
@@ -86,13 +123,19 @@ class Taint:
             return
         self.open = False
         for other in list(self._owing):
-            if any(parameter.grad is not None for parameter in parameters_of(other)):
+            if _is_used_elsewhere(other):
+                self._owing[other] = not trains_modules(other, self.fault.serials)
+            elif any(parameter.grad is not None for parameter in parameters_of(other)):
                 self._owing[other] = True
             elif not trains_modules(other, self.fault.serials):
                 del self._owing[other]
 
     def gradients_zeroed(self, parameters: Iterable[torch.Tensor]) -> None:
+        if not (self._owing or self._soiled):
+            return
         zeroed = set(map(id, parameters))
+        for one in zeroed:
+            self._soiled.pop(one, None)
         for optimizer in [optimizer for optimizer, lets_off in self._owing.items() if lets_off]:
             own = list(parameters_of(optimizer))
             if any(id(one) in zeroed for one in own) and all(one.grad is None or id(one) in zeroed for one in own):

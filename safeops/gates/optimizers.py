@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from safeops.diagnosis.sighting import Sighting
 from safeops.faults.errors import SafeOpsError
 from safeops.faults.owners import Strand, current, strands
-from safeops.faults.taints import family, known, parameters_of
+from safeops.faults.taints import family, known, note_use, parameters_of
 from safeops.gates import ranks
 from safeops.gates.replacing import replace, wrapping
 from safeops.gates.snapshots import Snapshot
@@ -51,6 +51,7 @@ _to_restore: weakref.WeakKeyDictionary[Optimizer, Snapshot] = weakref.WeakKeyDic
 
 def follow(optimizer: Optimizer) -> _Steps:
     """Make this optimizer's count the step that errors name, unless a training loop has a better one."""
+    note_use(optimizer)
     if optimizer not in _steps:
         known.update(member for member in family(optimizer) if isinstance(member, Optimizer))
         _steps[optimizer] = _Steps(optimizer)
@@ -144,15 +145,21 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
 
 
 def _zero_grad(original: Callable[..., None], holder: Optimizer | torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling() and isinstance(holder, Optimizer):
+        note_use(holder)
     original(holder, *args, **kwargs)
-    if not torch.compiler.is_dynamo_compiling() and (taint := current().strand.taint):
+    if not torch.compiler.is_dynamo_compiling() and (taint := current().strand.taint) is not None:
         taint.gradients_zeroed(parameters_of(holder) if isinstance(holder, Optimizer) else holder.parameters())
 
 
 def _enrol(original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
     original(optimizer, *args, **kwargs)
     known.add(optimizer)
-    _stop_counting([current().strand])  # The count was an earlier run's.
+    own = current().strand
+    _stop_counting([own])  # The count was an earlier run's.
+    for strand in strands.snapshot():
+        if (strand is own or strand.finished) and (taint := strand.taint) is not None:
+            taint.meet(optimizer)
 
 
 def _stop_counting(of: list[Strand]) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -190,6 +191,32 @@ def test_an_optimizer_made_after_the_fault_drops_its_gradients_and_says_so(skipp
         optim.AdamW(model.parameters()).step()
     assert_same(state_of(model), state_of(Net()))
     assert ["dropped" in text for text in warned] == [True]
+
+
+@pytest.mark.parametrize("earlier", ["is gone", "has an optimizer", "had other settings", "ran in a thread"])
+def test_a_fault_that_no_step_followed_leaves_the_next_run_alone(skipping, timing, earlier):
+    expected = train(optim.AdamW, range(2))
+    kept = [Net()]
+    if earlier == "has an optimizer":
+        kept.append(optim.AdamW(kept[0].parameters()))
+    if earlier == "ran in a thread":
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(lambda: kept[0](batch(0, bad=True)).item()).result()
+    else:
+        kept[0](batch(0, bad=True)).item()
+    if earlier in ("is gone", "ran in a thread"):
+        kept.clear()
+    with safeops.configure(**({"on_fault": "raise"} if earlier == "had other settings" else {})):
+        assert_same(train(optim.AdamW, range(2)), expected)
+
+
+def test_a_new_head_drops_the_step_that_a_frozen_tables_fault_feeds(skipping, timing):
+    model = Net()
+    features = model.table(batch(0, bad=True)).detach().cpu()
+    optimizer = optim.AdamW(model.head.parameters())
+    model.head(features).sum().backward()
+    optimizer.step()
+    assert_same(state_of(model), state_of(Net()))
 
 
 def test_warnings_are_few_and_the_log_has_every_fault(skipping, deferred, tmp_path):

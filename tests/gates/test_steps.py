@@ -43,6 +43,38 @@ def test_the_step_raises_with_its_number_and_the_next_one_is_stocks(device, defe
     assert_same(state_of(model, optimizer), state_of(*trained([0, 1, 3], device)))
 
 
+@pytest.mark.filterwarnings("ignore:safeops")
+@pytest.mark.parametrize("zeroed", [False, True])
+def test_an_optimizer_made_after_a_caught_error_does_not_apply_its_gradients(deferred, zeroed):
+    model = Net()
+    model(batch(0, bad=True)).backward()
+    with pytest.raises(safeops.SafeOpsError):
+        safeops.check()
+    if zeroed:
+        model.zero_grad()
+    model(batch(1)).backward()
+    optimizer = optim.AdamW(model.parameters())
+    optimizer.step()
+    optimizer.zero_grad()
+    step(model, optimizer, batch(2))
+    assert_same(state_of(model, optimizer), state_of(*trained([1, 2] if zeroed else [2])))
+
+
+def test_a_fault_never_reads_the_gradients_that_another_thread_is_setting(deferred):
+    reads = []
+
+    class Watched(torch.nn.Parameter):
+        grad = property(lambda _: reads.append(1))
+
+    theirs = optim.SGD([Watched(torch.ones(1))])
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(theirs.zero_grad).result()
+        reads.clear()
+        with pytest.raises(safeops.SafeOpsError):
+            step(*trained([0]), batch(1, bad=True))
+    assert not reads
+
+
 def test_a_resumed_optimizer_goes_on_counting(deferred):
     model, earlier = trained(range(4))
     optimizer = optim.AdamW(model.parameters())
