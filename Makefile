@@ -6,7 +6,6 @@ CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu
 # Each worker holds torch, transformers and at times a compiler in memory.
 WORKERS ?= $(shell n=$$(nproc); echo $$((n > 8 ? 8 : n)))
 PYTEST := -m pytest -q -n $(WORKERS) --dist loadgroup
-export OMP_NUM_THREADS ?= 2
 
 .PHONY: demo test lint bench gpu-check clean
 
@@ -15,7 +14,7 @@ demo: .venv/.built
 
 # Where there is an nvcc, a build without CUDA kernels is a failure rather than a reason to skip their checks.
 test: lint .venv/.built
-	SAFEOPS_REQUIRE_CUDA=$(if $(shell command -v nvcc),1,0) $(BIN)/python $(PYTEST)
+	OMP_NUM_THREADS=1 SAFEOPS_REQUIRE_CUDA=$(if $(shell command -v nvcc),1,0) $(BIN)/python $(PYTEST)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -24,7 +23,7 @@ lint: .venv/.ready
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 bench: .venv/.built
-	env -u OMP_NUM_THREADS $(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks
 
 # For a GPU machine with no network: uses the Python that is there, with its own torch.
 gpu-check:

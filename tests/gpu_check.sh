@@ -30,7 +30,7 @@ stage doctor 30 "$python" -m safeops doctor
 pytest=("$python" -m pytest -q --tb=short -p no:cacheprovider -k cuda)
 workers=()
 "$python" -c 'import xdist' 2>/dev/null && workers=(-n "${WORKERS:-8}" --dist loadgroup)
-stage tests 200 "${pytest[@]}" "${workers[@]}" tests/{ops,faults,gates,patch,mistakes,compiling}
+OMP_NUM_THREADS=2 stage tests 200 "${pytest[@]}" "${workers[@]}" tests/{ops,faults,gates,patch,mistakes,compiling}
 
 # Without torch's caching allocator each tensor is an allocation of its own, so the sanitizer sees its ends.
 sanitize() {
@@ -48,7 +48,7 @@ for tool in "${!sanitizers[@]}"; do
   cat "$out/$tool.tail" && rm "$out/$tool.tail"
 done
 
-stage benchmarks 110 env -u OMP_NUM_THREADS "$python" -m benchmarks --quick --device cuda --out "$out"
+stage benchmarks 110 "$python" -m benchmarks --quick --device cuda --out "$out"
 
 echo "Logs and results are in $out."
 [ ${#failed[@]} = 0 ] || { echo "gpu-check FAILED: ${failed[*]}"; exit 1; }

@@ -26,6 +26,7 @@ def _patch_transformers(undo: ExitStack) -> None:
     undo.callback(_TORCH.release)
     compiling.trace_again(undo)
     libraries.install(libraries.TRANSFORMERS, undo)
+    libraries.watch_for_moves(undo)
 
 
 _TORCH, _TRANSFORMERS = Shared(_patch_torch), Shared(_patch_transformers)

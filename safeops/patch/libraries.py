@@ -1,5 +1,7 @@
 """The patch points in transformers and the libraries around it. None of them is imported here."""
 
+import os
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import ModuleType
@@ -7,7 +9,8 @@ from types import ModuleType
 from safeops.gates.installing import gated
 from safeops.gates.replacing import Wrap, replace
 from safeops.patch import attention, experts, generation, sharding
-from safeops.patch.coverage import patch_point
+from safeops.patch.coverage import patch_point, warn_uncovered
+from safeops.patch.imports import when_imported
 from safeops.patch.labels import watching_labels
 from safeops.patch.training import accelerator, deepspeed, trainer
 
@@ -41,6 +44,22 @@ TRANSFORMERS: tuple[tuple[str, str, Install], ...] = (
     ("peft.peft_model", "labels for fused losses under PEFT", _wrap(watching_labels, "PeftModel.__call__")),
     ("peft.peft_model", "the gate on saving an adapter", _wrap(gated, "PeftModel.save_pretrained")),
 )
+_SINCE_5 = ("transformers.integrations.moe",)
+
+
+def _note_missing_modules(transformers: ModuleType) -> None:
+    """A module that has moved is never imported, so its patch point would wait in silence."""
+    for name, covers, _ in TRANSFORMERS:
+        package, _dot, inside = name.partition(".")
+        if package != "transformers" or (name in _SINCE_5 and transformers.__version__.startswith("4.")):
+            continue
+        paths = [os.path.join(folder, *inside.split(".")) for folder in transformers.__path__]
+        if name not in sys.modules and not any(os.path.exists(path + end) for path in paths for end in ("", ".py")):
+            warn_uncovered(name, covers, "the module is gone")
+
+
+def watch_for_moves(undo: ExitStack) -> None:
+    undo.callback(when_imported("transformers", _note_missing_modules))
 
 
 def install(points: tuple[tuple[str, str, Install], ...], undo: ExitStack) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 from emulator.plugin import counts
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import safeops
@@ -27,19 +28,23 @@ class HostReads(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+class Listings(TorchFunctionMode):
+    """On the CPU, tolist does not pass the dispatcher."""
+
+    count = 0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += getattr(function, "__name__", "") == "tolist"
+        return function(*args, **(kwargs or {}))
+
+
 @contextmanager
 def costing(expected: Cost) -> Iterator[None]:
-    reads, tolist = HostReads(), torch.Tensor.tolist
-
-    def counted_tolist(tensor: torch.Tensor) -> Any:  # On the CPU it does not pass the dispatcher.
-        reads.count += 1
-        return tolist(tensor)
-
     launches, syncs = counts.launches + counts.memsets, counts.syncs
-    with pytest.MonkeyPatch.context() as patch, reads:
-        patch.setattr(torch.Tensor, "tolist", counted_tolist)
+    with HostReads() as reads, Listings() as listings:
         yield
-    assert Cost(counts.launches + counts.memsets - launches, counts.syncs - syncs + reads.count) == expected
+    waits = counts.syncs - syncs + reads.count + listings.count
+    assert Cost(counts.launches + counts.memsets - launches, waits) == expected
 
 
 INDEX = torch.tensor([3, 0, 5, 1])

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import safeops.ops.moe
-import safeops.ops.varlen  # noqa: F401 - registers the ops
+import safeops.ops.varlen
+import safeops.patch.labels  # noqa: F401 - these register the ops
 
 
 def samples(device):
@@ -21,6 +22,8 @@ def samples(device):
         "guard_offsets": (ints([0, 2, 5]), 5, True, "checked_offsets"),
         "guard_values": (reals(2, 3).detach().T, 0.0, 1.0, "bernoulli"),
         "guard_weights": (reals(2, 3).detach(), "multinomial", "multinomial"),
+        "guard_labels": (ints([1, -100, 2, 0]), 3, -100, [2, 2], False, "nll_loss"),
+        "note_labels": (ints([[1, 2]]), False, True),
         "plan_unpad": (ints([[1, 1], [1, 1]]), None),
         "invert_index": (ints([3, 0]), 5, "pad_input"),
         "choose_sequences": (ints([1, 1]), ints([0, 2, 5]), "varlen_index_select"),

@@ -10,6 +10,7 @@ import transformers
 from transformers import modeling_flash_attention_utils
 
 import safeops
+from safeops.patch import libraries
 from support.models import llama, token_ids, with_entry
 from support.processes import run_python
 from support.tensors import caught
@@ -123,6 +124,13 @@ def test_a_moved_patch_point_gets_one_warning_and_the_rest_works(monkeypatch):
     (warning,) = warned
     assert "flash attention" in str(warning.message)
     assert "_get_unpad_data" in str(warning.message)
+
+
+def test_a_module_that_is_gone_gets_a_warning_too(monkeypatch):
+    gone = ("transformers.generation.elsewhere", "something that has moved", None)
+    monkeypatch.setattr(libraries, "TRANSFORMERS", (*libraries.TRANSFORMERS, gone))
+    with pytest.warns(RuntimeWarning, match="no longer covers something that has moved"), safeops.patch_transformers():
+        assert is_guarded()
 
 
 def test_tensor_subclasses_still_recognise_the_gated_methods(patched):

@@ -2,7 +2,6 @@
 
 import math
 
-import datasets
 import pytest
 import torch
 import transformers
@@ -13,6 +12,10 @@ from support.trainers import BAD, InOrder, logged, rows, trainer_for, without
 from support.training import assert_same, state_of, warnings_of_safeops
 
 pytestmark = pytest.mark.filterwarnings("ignore:safeops")
+
+
+def arrow_dataset(entries):
+    return pytest.importorskip("datasets").Dataset.from_list(entries)
 
 
 class WithOwnSteps(InOrder):
@@ -118,7 +121,7 @@ def test_max_skips_stops_the_run(tmp_path, patched, deferred):
 
 @pytest.mark.parametrize("arrow", [False, True])
 def test_the_error_names_the_step_and_the_row_of_a_shuffled_dataset(arrow, tmp_path, patched, timing):
-    data = datasets.Dataset.from_list(rows(30, bad=[17])) if arrow else rows(30, bad=[17])
+    data = arrow_dataset(rows(30, bad=[17])) if arrow else rows(30, bad=[17])
     trainer = trainer_for(tmp_path, data, kind=transformers.Trainer, gradient_accumulation_steps=2)
     with pytest.raises(safeops.IndexOutOfRangeError, match="dataset row 17") as caught:
         trainer.train()
@@ -155,7 +158,7 @@ def test_ids_that_count_up_are_not_taken_for_positions(tmp_path, patched, deferr
 
 
 def test_a_stream_has_a_step_and_no_row(tmp_path, patched, deferred):
-    stream = datasets.Dataset.from_list(rows(8, bad=[4])).to_iterable_dataset()
+    stream = arrow_dataset(rows(8, bad=[4])).to_iterable_dataset()
     with pytest.raises(safeops.IndexOutOfRangeError) as caught:
         trainer_for(tmp_path, stream, max_steps=4).train()
     assert (caught.value.step, caught.value.dataset_rows) == (3, None)
