@@ -20,7 +20,7 @@ site_positions: dict[Any, tuple[int, ...]] = {}  # For each op that records, whi
 _in_dynamo = torch.compiler.is_dynamo_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _transforms_active = torch._C._are_functorch_transforms_active
-_jit_tracing = torch._C._is_tracing
+jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", bool)  # TorchScript is on its way out of torch.
 _grad_enabled = torch.is_grad_enabled
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 _forward_ad = torch.autograd.forward_ad
@@ -44,7 +44,7 @@ def is_bare(data: Tensor, index: Tensor) -> bool:
     """Whether a lookup needs no autograd and nobody is watching it, so that it can go straight to the kernel."""
     if _in_dynamo() or type(data) not in _PLAIN or type(index) is not Tensor:
         return False
-    watched = _dispatch_modes() or _transforms_active() or _jit_tracing() or _forward_ad._current_level >= 0
+    watched = _dispatch_modes() or _transforms_active() or jit_tracing() or _forward_ad._current_level >= 0
     return not (watched or (data.requires_grad and _grad_enabled()) or data.is_neg() or data.is_conj())
 
 
@@ -92,7 +92,7 @@ def define(
                 return op(*[placed_here(value) if at in sites else value for at, value in enumerate(args)])
             if in_stock_ops and is_transformed(args[0]):
                 return in_stock_ops(*args)
-            if _dispatch_modes() or _transforms_active() or _jit_tracing() or args[0].is_meta:
+            if _dispatch_modes() or _transforms_active() or jit_tracing() or args[0].is_meta:
                 return op(*args)
             needs_grad = False
             for tensor in args[:tensor_count]:

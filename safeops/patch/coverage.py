@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from safeops import _native
+from safeops.ops.registry import jit_tracing
 from safeops.patch.imports import when_imported
 
 _CUDA = _native.cuda_built and not torch.version.hip
@@ -27,7 +28,7 @@ def has_kernels_for(tensor: Tensor) -> bool:
 
 def is_exporting() -> bool:
     """The graph being made has to load without safeops."""
-    return torch.compiler.is_exporting() or (not torch.compiler.is_dynamo_compiling() and torch._C._is_tracing())
+    return torch.compiler.is_exporting() or (not torch.compiler.is_dynamo_compiling() and jit_tracing())
 
 
 def patch_point(

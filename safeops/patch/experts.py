@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from safeops.faults.sites import QUIET
+from safeops.faults.verdicts import is_distributed
 from safeops.gates.replacing import replace
 from safeops.ops.arguments import INDEX_DTYPES, REAL_DTYPES
 from safeops.ops.guards import guard_index
@@ -22,9 +23,12 @@ from safeops.patch.coverage import is_ours
 Forward = Callable[..., Any]
 
 
-def _is_parallel(experts: Any) -> bool:
-    """Then an id from num_experts up is another rank's. Releases without the flag always allow those."""
-    return bool(getattr(experts, "_is_expert_parallel", True))
+def _sentinels(experts: Any) -> tuple[tuple[int, ...], bool]:
+    """The ids that stock skips on purpose, and whether every id from num_experts up is another rank's."""
+    parallel = getattr(experts, "_is_expert_parallel", None)
+    if parallel is None:  # Earlier releases do not say, but one process alone has no other rank.
+        return (experts.num_experts,), is_distributed()
+    return (), bool(parallel)
 
 
 def _fits(experts: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> bool:
@@ -33,10 +37,9 @@ def _fits(experts: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> 
         and hidden_states.dim() == ids.dim() == 2
         and hidden_states.dtype in REAL_DTYPES
         and weights.dtype in REAL_DTYPES
-        and 0 < experts.num_experts <= MOST_EXPERTS
+        and 0 < getattr(experts, "num_experts", 0) <= MOST_EXPERTS
         and hidden_states.device == ids.device == weights.device
-        # Stock also takes weights of any shape that has an entry for each id.
-        and (weights.shape == ids.shape or weights.numel() != ids.numel())
+        and weights.shape == ids.shape
     )
 
 
@@ -46,19 +49,21 @@ def _grouped_forward(moe: ModuleType, stock: Forward) -> Forward:
     def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         if not _fits(experts, hidden_states, top_k_index, top_k_weights):
             return checked_stock(experts, hidden_states, top_k_index, top_k_weights)
-        parallel = _is_parallel(experts)
-        rows, routing = gather_for_experts(hidden_states, top_k_index, experts.num_experts, (), ignore_above=parallel)
+        ignored, parallel = _sentinels(experts)
+        rows, routing = gather_for_experts(
+            hidden_states, top_k_index, experts.num_experts, ignored, ignore_above=parallel
+        )
         if not torch.compiler.is_compiling():
             setattr(routing.offsets, OWN_OFFSETS, True)
 
         def project(rows: Tensor, name: str) -> Tensor:
             bias = gather(getattr(experts, f"{name}_bias"), routing._row_experts, QUIET) if experts.has_bias else None
             out: Tensor = grouped_linear(
-                rows, getattr(experts, name), routing.offsets, bias=bias, is_transposed=experts.is_transposed
+                rows, getattr(experts, name), offs=routing.offsets, bias=bias, is_transposed=experts.is_transposed
             )
             # The rows past the last offset are never written. What they hold must not reach a shared parameter's
             # gradient, such as an activation's or a norm's.
-            return out.masked_fill((routing._row_experts < 0).unsqueeze(1), 0) if parallel else out
+            return out.masked_fill((routing._row_experts < 0).unsqueeze(1), 0) if parallel or ignored else out
 
         if getattr(experts, "has_gate", True):
             rows = project(experts._apply_gate(project(rows, "gate_up_proj")), "down_proj")
@@ -84,12 +89,13 @@ def _checking_ids(stock: Forward, *, skips_one_past: bool) -> Forward:
         hidden_states, ids, weights, *rest = args
         if ids.is_floating_point():
             require_expert_indices(ids)
-        if weights.dim() == ids.dim() == 2 and weights.shape[1] == count:  # The eager loop would read the first k.
+        # The eager loop would read the first k columns. Releases before the flag may mean to take a column for each.
+        if weights.dim() == ids.dim() == 2 and weights.shape[1] == count and hasattr(experts, "_is_expert_parallel"):
             require_top_k_weights(weights, ids.shape, count)
         if ids.dtype not in INDEX_DTYPES or not is_ours(ids):
             return stock(experts, *args, **kwargs)
-        ignored = (count,) if skips_one_past else ()
-        safe = guard_index(ids, 0, count, 0, ignored, _is_parallel(experts), 0, "moe_gather")
+        ignored, parallel = _sentinels(experts)
+        safe = guard_index(ids, 0, count, 0, (count,) if skips_one_past else ignored, parallel, 0, "moe_gather")
         if weights.shape == ids.shape and weights.device == ids.device:
             weights = torch.where(safe == ids, weights, 0)
         return stock(experts, hidden_states, safe, weights, *rest, **kwargs)
@@ -112,8 +118,9 @@ def install(moe: ModuleType, undo: ExitStack) -> None:
 
     def make(get_interface: Callable[..., Forward]) -> Callable[..., Forward]:
         @functools.wraps(get_interface)
-        def get_checked_interface(interface: Any, experts_implementation: str, default: Forward) -> Forward:
-            chosen = get_interface(interface, experts_implementation, default)
+        def get_checked_interface(interface: Any, *args: Any, **kwargs: Any) -> Forward:
+            chosen = get_interface(interface, *args, **kwargs)
+            default = args[1] if len(args) > 1 else kwargs.get("default")
             for stock, forward in ours.items():
                 if chosen is stock:
                     return forward
@@ -121,4 +128,6 @@ def install(moe: ModuleType, undo: ExitStack) -> None:
 
         return get_checked_interface
 
-    undo.callback(replace(moe.ExpertsInterface, "get_interface", make))
+    # transformers 5.0 only subscripts the interface, and calls the eager loop without it.
+    name = "get_interface" if hasattr(moe.ExpertsInterface, "get_interface") else "__getitem__"
+    undo.callback(replace(moe.ExpertsInterface, name, make))

@@ -129,6 +129,7 @@ def test_an_exported_graph_is_stocks(device, patched, strict):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_jit_trace_is_stocks(device, patched):
     class Lookup(torch.nn.Embedding):
         def forward(self, ids):

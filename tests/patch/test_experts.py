@@ -105,6 +105,8 @@ def test_sentinels_are_valid_where_stock_skips_them(device, implementation):
         result = experts(hidden_states=hidden, top_k_index=ids, top_k_weights=weights)
         return result, torch.autograd.grad(result.square().sum(), [hidden, *experts.parameters()])
 
+    if not hasattr(experts, "_is_expert_parallel"):
+        pytest.skip("this release has no flag for expert parallelism")
     if implementation != "eager":
         with safeops.patch_transformers():
             assert caught(run).value == 4
@@ -114,11 +116,22 @@ def test_sentinels_are_valid_where_stock_skips_them(device, implementation):
         torch.testing.assert_close(run(), stock)
 
 
+def test_a_release_without_the_parallel_flag_allows_only_the_sentinel(device, patched):
+    experts = experts_of(build("MixtralForCausalLM", device, experts_implementation="grouped_mm"))
+    vars(experts).pop("_is_expert_parallel", None)
+    hidden, weights = torch.randn(1, 16, device=device), torch.ones(1, 2, device=device)
+    ids = torch.tensor([[1, 4]], device=device)
+    wanted = experts(hidden, ids % 4, with_entry(weights, (0, 1), 0))
+    torch.testing.assert_close(experts(hidden, ids, weights), wanted)
+    assert caught(lambda: experts(hidden, ids + 1, weights)).value == 5
+
+
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_swapped_routing_outputs_are_refused(device, patched, implementation):
     experts = experts_of(build("MixtralForCausalLM", device, experts_implementation=implementation))
     hidden, ids = torch.ones(1, 16, device=device), torch.tensor([[0, 1]], device=device)
     with pytest.raises(TypeError, match="each other's place"):
         experts(hidden, ids.float(), ids)
-    with pytest.raises(ValueError, match="a column for each expert"):
-        experts(hidden, ids, torch.ones(1, 4, device=device))
+    if hasattr(experts, "_is_expert_parallel"):  # Earlier releases may take such weights.
+        with pytest.raises(ValueError, match="a column for each expert"):
+            experts(hidden, ids, torch.ones(1, 4, device=device))

@@ -112,6 +112,8 @@ FEATURES = {
     "trace": lambda x, i: torch.jit.trace(loss, (x, i * 0))(x, i),
     "deterministic": deterministic,
 }
+if not hasattr(torch.jit, "script"):  # Newer releases have no TorchScript.
+    del FEATURES["script"], FEATURES["trace"]
 
 
 @pytest.mark.parametrize("name", FEATURES)

@@ -29,6 +29,7 @@ def load_oversized_kernel(*_):
     tuner = CachingAutotuner.__new__(CachingAutotuner)
     tuner.compile_results = [SimpleNamespace(make_launcher=refuse, config=SimpleNamespace(num_stages=1, kwargs={}))]
     tuner.launchers, tuner.triton_meta, tuner.inductor_meta = [], {"device": None}, {}
+    tuner.device_props = SimpleNamespace(index=None, type="cpu")
     tuner.get_device_interface = lambda: None
     tuner._make_launchers()
 

@@ -58,7 +58,7 @@ def test_each_assertion_names_its_op_and_likely_causes(op, place, condition):
         ("embedding", r"C:\w\cuda\Indexing.cu:1146: block: [1,0,0], thread: [4,0,0] Assertion `srcIndex < srcSelectDimSize` failed."),
         ("embedding", "Assertion srcIndex &lt; srcSelectDimSize failed."),
         ("nll_loss", "Loss.cu:245: nll_loss_forward_reduce_cuda_kernel_2d: block: [0,0,0], thread: [0,0,0] Assertion `t >="),
-        ("index", "/tmp/torchinductor_kim/c4.py:30: unknown: block: [2,0,0], thread: [8,0,0] Assertion `index out of bounds: 0 <= tmp4 < 512` failed."),
+        ("index", "/tmp/torchinductor_root/c4.py:30: unknown: block: [2,0,0], thread: [8,0,0] Assertion `index out of bounds: 0 <= tmp4 < 512` failed."),
         ("repeat_interleave", "[CUDA_KERNEL_ASSERT] /p/Repeat.cu:20: compute_cuda_kernel: block: [0,0,0], thread: [0,0,0]: Assertion failed: `result_size == cumsum_ptr[size - 1]`: Invalid input!"),
         ("gather", "THCTensorScatterGather.cu:97: void THCudaTensor_gatherKernel(TensorInfo<Real>, int) [with Real = float]: block: [4,0,0], thread: [0,0,0] Assertion `indexValue >= 0` failed."),
     ],
