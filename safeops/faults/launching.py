@@ -18,8 +18,7 @@ from safeops.faults.verdicts import deliver, in_data_worker, raise_fault
 
 _Result = TypeVar("_Result")
 
-# What a native launch returns, unless there is nothing to see.
-FLAGGED_ON_HOST, ON_DEVICE = 1, 2
+ON_DEVICE = 2  # A native launch's outcome. 0 is nothing to see, and 1 a fault flagged on the host.
 
 _graph_task = torch._C._current_graph_task_id
 _grad_enabled = torch.is_grad_enabled
@@ -57,7 +56,7 @@ def launch(kernel: Callable[..., tuple[int, _Result]], site: str, *operands: obj
 def raise_now() -> None:
     """For a fault that leaves nothing safe to go on with, whatever the timing and on_fault."""
     owner = current()
-    if _graph_task() < 0 and not is_capturing():
+    if can_raise():
         if fault := owner.collect():
             raise_fault(owner, fault.with_sighting(overwrote=False))
         if owner.held:
@@ -66,6 +65,11 @@ def raise_now() -> None:
 
 def in_backward() -> bool:
     return bool(_graph_task() >= 0)
+
+
+def can_raise() -> bool:
+    """An error in backward would leave gradients half made, and a wait during capture would abort it."""
+    return not in_backward() and not is_capturing()
 
 
 def _callers() -> Iterator[FrameType]:

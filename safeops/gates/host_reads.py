@@ -13,11 +13,12 @@ from safeops import _native
 from safeops.faults.callers import Author, author_of
 from safeops.faults.captures import captured_ledgers
 from safeops.faults.endings import bury_orphans
+from safeops.faults.launching import can_raise
 from safeops.faults.owners import current
 from safeops.faults.untraced import is_tracing, untraced
 from safeops.faults.verdicts import deliver
 from safeops.gates.optimizers import inside_a_step
-from safeops.gates.passing import can_raise, collect
+from safeops.gates.passing import collect
 from safeops.gates.replacing import replace
 
 # Printing, formatting and np.asarray go through these.

@@ -4,21 +4,16 @@ from collections.abc import Iterator
 
 import torch
 
-from safeops.faults.captures import captured_ledgers, is_capturing
+from safeops.faults.captures import captured_ledgers
 from safeops.faults.endings import bury_orphans
 from safeops.faults.fault import Fault
-from safeops.faults.launching import in_backward
+from safeops.faults.launching import can_raise
 from safeops.faults.owners import Owner, current
 from safeops.faults.untraced import untraced
 from safeops.faults.verdicts import deliver, is_knock_on, raise_fault
 
 
 @untraced
-def can_raise() -> bool:
-    """An error in backward would leave gradients half made, and a wait during capture would abort it."""
-    return not in_backward() and not is_capturing()
-
-
 def collect(owner: Owner) -> Fault | None:
     return owner.collect(*captured_ledgers(owner.strand))
 

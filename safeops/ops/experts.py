@@ -11,7 +11,7 @@ from safeops.faults.launching import launch
 from safeops.faults.sites import QUIET
 from safeops.ops import reference
 from safeops.ops.registry import define, is_transformed
-from safeops.ops.rows import NO_SKIP, copy_rows, gather, sum_rows
+from safeops.ops.rows import NO_SKIP, copy_rows, dense, gather, picked_like, sum_rows
 
 Route = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
@@ -36,10 +36,6 @@ def route_experts(ids: Tensor, experts: int, ignored: Sequence[int], ignore_abov
     return route
 
 
-def _spread_like(tokens: Tensor, row_tokens: Tensor, *_: object) -> Tensor:
-    return tokens.new_empty(row_tokens.shape[0], tokens.shape[1])
-
-
 def _save_spread(ctx: Any, tokens: Tensor, row_tokens: Tensor, places: Tensor) -> None:
     ctx.save_for_backward(places)
 
@@ -50,7 +46,7 @@ def _spread_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 @define(
     "(Tensor tokens, Tensor row_tokens, Tensor places) -> Tensor",
-    _spread_like,
+    picked_like,
     save=_save_spread,
     backward=_spread_backward,
     in_stock_ops=reference.pick_rows,
@@ -79,10 +75,6 @@ def _combine_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_rows, None, None if weights is None else (gather(rows, places, QUIET) * each).sum(-1).to(weights.dtype)
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor.resolve_neg().contiguous()
-
-
 @define(
     "(Tensor rows, Tensor places, Tensor? weights) -> Tensor",
     _combined_like,
@@ -92,7 +84,7 @@ def _dense(tensor: Tensor) -> Tensor:
 )
 def combine_rows(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
     out = _combined_like(rows, places)
-    _native.combine_rows(out, _dense(rows), places.contiguous(), None if weights is None else _dense(weights))
+    _native.combine_rows(out, dense(rows), places.contiguous(), None if weights is None else dense(weights))
     return out
 
 
@@ -103,5 +95,5 @@ def _gradients_like(grad: Tensor, rows: Tensor, places: Tensor, weights: Tensor)
 @define("(Tensor grad, Tensor rows, Tensor places, Tensor weights) -> (Tensor, Tensor)", _gradients_like)
 def combine_gradient(grad: Tensor, rows: Tensor, places: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     gradients = _gradients_like(grad, rows, places, weights)
-    _native.combine_gradient(*gradients, _dense(grad), _dense(rows), places.contiguous(), _dense(weights))
+    _native.combine_gradient(*gradients, dense(grad), dense(rows), places.contiguous(), dense(weights))
     return gradients

@@ -11,24 +11,27 @@ from safeops.faults.launching import launch
 from safeops.ops.registry import define
 
 
-def _plan_like(mask: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+def _empty_plan(mask: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     batch, length = mask.shape
     return (
         mask.new_empty(batch * length, dtype=torch.int64),
         mask.new_empty(batch * length, dtype=torch.int32),
         mask.new_empty(batch + 1, dtype=torch.int32),
         mask.new_empty(batch, dtype=torch.int32),
-        mask.new_empty(2, dtype=torch.int64),
     )
+
+
+def _plan_like(mask: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    return *_empty_plan(mask), mask.new_empty(2, dtype=torch.int64)
 
 
 @define("(Tensor mask, Tensor? unused) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", _plan_like)
 def plan_unpad(mask: Tensor, unused: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """indices (only the first `total` are set), their inverse, cu_seqlens, seqused, and (total, longest)."""
-    plan, (batch, length) = _plan_like(mask), mask.shape
+    plan, (batch, length) = _empty_plan(mask), mask.shape
     scratch = plan[0].new_empty(3 + batch * max(-(-length // _native.unpad_tile), 1))
-    _native.plan_unpad(mask, unused, *plan[:4], scratch)
-    return *plan[:4], scratch[:2]
+    _native.plan_unpad(mask, unused, *plan, scratch)
+    return *plan, scratch[:2]
 
 
 class Unpadding(NamedTuple):

@@ -20,6 +20,10 @@ def _gathered_like(table: Tensor, index: Tensor, dim: int, *_: object) -> Tensor
     return table.new_empty((*table.shape[:dim], *index.shape, *table.shape[dim + 1 :]))
 
 
+def dense(tensor: Tensor) -> Tensor:
+    return tensor.resolve_neg().contiguous()
+
+
 def copy_rows(table: Tensor, index: Tensor, dim: int, site: str) -> Tensor:
     """The gather itself, below autograd."""
     if table.is_neg() or table.is_conj():
@@ -117,11 +121,11 @@ def sum_rows(rows: Tensor, index: Tensor, size: int, skip: int, mean: bool) -> T
     keys, order = keys.sort(stable=True)
     wide = torch.float64 if rows.dtype == torch.float64 else torch.float32
     sums, partials = rows.new_empty(size, width), rows.new_empty(_native.partial_rows(count), width, dtype=wide)
-    _native.sum_rows(sums, rows.resolve_neg().contiguous(), keys, order, partials, skip, mean)
+    _native.sum_rows(sums, dense(rows), keys, order, partials, skip, mean)
     return sums
 
 
-def _moved_like(rows: Tensor, index: Tensor, *_: object) -> Tensor:
+def picked_like(rows: Tensor, index: Tensor, *_: object) -> Tensor:
     return _gathered_like(rows, index, 0)
 
 
@@ -136,7 +140,7 @@ def _move_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 @define(
     "(Tensor rows, Tensor index, Tensor inverse) -> Tensor",
-    _moved_like,
+    picked_like,
     save=_save_move,
     backward=_move_backward,
     in_stock_ops=reference.pick_rows,

@@ -12,7 +12,7 @@ from safeops import _native
 from safeops.ops.registry import jit_tracing
 from safeops.patch.imports import when_imported
 
-_CUDA = _native.cuda_built and not torch.version.hip
+CUDA_KERNELS = _native.cuda_built and not torch.version.hip
 _warned_of: set[str] = set()
 
 
@@ -23,7 +23,7 @@ def is_ours(tensor: Tensor) -> bool:
 
 
 def has_kernels_for(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and (tensor.is_cpu or (tensor.is_cuda and _CUDA))
+    return tensor.layout == torch.strided and (tensor.is_cpu or (tensor.is_cuda and CUDA_KERNELS))
 
 
 def is_exporting() -> bool:

@@ -14,7 +14,6 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
-from safeops import _native
 from safeops.faults.errors import IndexOutOfRangeError
 from safeops.faults.sites import QUIET, variant
 from safeops.faults.untraced import untraced
@@ -22,6 +21,7 @@ from safeops.patch import checks, own_kernels
 from safeops.patch.checks import Arguments, Check
 from safeops.patch.compiling.refined import check_for
 from safeops.patch.compiling.state import STAND_INS, is_for_export
+from safeops.patch.coverage import CUDA_KERNELS
 from safeops.patch.labels import in_the_users_shape
 from safeops.patch.own_kernels import index_put_
 from safeops.patch.refusals import has_wrong_shapes, writes_over_its_index
@@ -48,7 +48,7 @@ def _route(keys: DispatchKeySet) -> tuple[DispatchKeySet, bool]:
 
 
 def _has_cuda_kernels() -> bool:
-    if _native.cuda_built and not torch.version.hip:
+    if CUDA_KERNELS:
         return True
     why = "it has no kernels for AMD GPUs" if torch.version.hip else "it was built without nvcc; run `safeops doctor`"
     # Failing a healthy job would be worse than leaving it as it was.

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from safeops.faults.errors import SafeOpsError
+from safeops.faults.launching import can_raise
 from safeops.faults.verdicts import deliver, raise_fault
-from safeops.gates.passing import can_raise, new_faults
+from safeops.gates.passing import new_faults
 from safeops.gates.replacing import replace, wrapping
 from safeops.gates.scopes import owning
 
