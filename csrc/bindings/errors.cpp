@@ -77,6 +77,7 @@ void bind_errors(py::module_& module) {
       .def("peek", [](const Ledger& ledger) { return as_dict_or_none(ledger.peek().get()); })
       .def("take", [](Ledger& ledger) { return as_dict_or_none(ledger.take().get()); });
   module.def("any_flagged", Ledger::any_flagged);
+  module.def("latest_launch", Ledger::latest);
   module.def("fail_exit", fail_exit);
 }
 

@@ -59,7 +59,7 @@ void expand_sequences(py::handle chosen, py::handle starts_handle, py::handle so
 }  // namespace
 
 void bind_packing(py::module_& module) {
-  module.attr("unpad_tile") = PlanUnpad::kTile;
+  module.def("summary_size", summary_size);
   module.def("plan_unpad", plan_unpad);
   module.def("invert_index", invert_index);
   module.def("choose_sequences", choose_sequences);

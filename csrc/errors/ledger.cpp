@@ -14,6 +14,7 @@ namespace {
 // Never destroyed: a ledger may outlive static destructors.
 auto& ledgers = *new std::vector<Ledger*>;
 auto& spare = *new std::map<int, std::vector<Slot>>;
+int64_t sequence = 0;
 
 bool is_full(const Slot& slot) { return __atomic_load_n(&slot.on_host->full, __ATOMIC_ACQUIRE); }
 
@@ -67,6 +68,8 @@ bool Ledger::any_flagged() {
   return std::any_of(ledgers.begin(), ledgers.end(), [](const Ledger* ledger) { return ledger->flagged(false); });
 }
 
+int64_t Ledger::latest() { return sequence; }
+
 const Slot& Ledger::slot(int device) {
   for (const Slot& slot : slots_) {
     if (slot.device == device) return slot;
@@ -82,7 +85,6 @@ const Slot& Ledger::slot(int device) {
 }
 
 bool Ledger::attach(Sink& sink, Place place) {
-  static int64_t sequence = 0;
   Ledger* owner = this;
   if constexpr (gpu::kBuilt) {
     if (place.device != Place::kHost) {

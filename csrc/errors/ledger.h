@@ -39,6 +39,8 @@ class Ledger {
   // Owns the launches captured in CUDA graphs, which any thread may replay.
   static Ledger& captured();
   static bool any_flagged();
+  // The sequence number of the latest launch, on any ledger.
+  static int64_t latest();
 
   // False if the launch is being captured, and so went to captured().
   bool attach(Sink& sink, Place place);

@@ -1,6 +1,7 @@
 """The host's part in every checked launch: choose the ledger before, and with immediate timing look at it after."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TypeVar
@@ -27,6 +28,14 @@ _numbers = sites.numbers
 _trainer: Owner | None = None  # Backward may run on another thread, and belongs to the last forward.
 
 
+class _Guarding(threading.local):
+    # For a launch that guards another op: asked before a fault is reported at once, and may raise in its place.
+    before_report: Callable[[], None] | None = None
+
+
+guarding = _Guarding()
+
+
 def launch(kernel: Callable[..., tuple[int, _Result]], site: str, *operands: object) -> _Result:
     global _trainer
     if not site:
@@ -48,7 +57,11 @@ def launch(kernel: Callable[..., tuple[int, _Result]], site: str, *operands: obj
         deferred = timing == "deferred" or (timing == "auto" and (settings.patched or owner.parent is not None))
     else:
         deferred = timing == "deferred" and not in_data_worker()
-    if not deferred and (fault := owner.collect()):
+    if deferred:
+        return result
+    if guarding.before_report is not None:
+        guarding.before_report()
+    if fault := owner.collect():
         deliver(owner, fault, in_time=True)
     return result
 

@@ -90,6 +90,13 @@ class Owner:
             self.strand.taint = Taint(fault, after=self.strand.taint)
         return fault
 
+    def records_after(self, launch: int) -> Iterator[tuple[Ledger, Record]]:
+        """Waits, and shows the records that later launches made. They stay in their ledgers."""
+        for ledger in self.ledgers:
+            ledger.wait()
+            if (record := ledger.peek()) and record["sequence"] > launch:
+                yield ledger, record
+
     def _is_an_echo(self, record: Record) -> bool:
         """A custom backward, or somebody's own checkpointing, has met the index that forward already reported."""
         taint = self.strand.taint

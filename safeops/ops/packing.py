@@ -28,8 +28,8 @@ def _plan_like(mask: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor, Tensor
 @define("(Tensor mask, Tensor? unused) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", _plan_like)
 def plan_unpad(mask: Tensor, unused: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """indices (only the first `total` are set), their inverse, cu_seqlens, seqused, and (total, longest)."""
-    plan, (batch, length) = _empty_plan(mask), mask.shape
-    scratch = plan[0].new_empty(3 + batch * max(-(-length // _native.unpad_tile), 1))
+    plan = _empty_plan(mask)
+    scratch = plan[0].new_empty(_native.summary_size(*mask.shape))
     _native.plan_unpad(mask, unused, *plan, scratch)
     return *plan, scratch[:2]
 

@@ -89,35 +89,6 @@ def advanced(site: str, data: Tensor, indices: Sequence[Tensor | None], *rest: A
     return data, safe, *rest
 
 
-def dropping_copy(site: str, data: Tensor, dim: int, index: Tensor, source: Tensor, **_: Any) -> Arguments:
-    """index_copy without our own kernel. A bad entry goes to slot 0 with the value that slot 0 ends up with anyway."""
-    safe = _along(site, data, dim, index, wraps=False)
-    # Stock takes a 0-D tensor for one of length 1, in any of the three places.
-    slots, places, rows = (one if one.dim() else one.unsqueeze(0) for one in (data, index, source))
-    if safe is index or not rows_fit(slots, dim, places, rows) or _is_empty(source):
-        return data, dim, safe, source
-    return data, dim, safe, without_bad_rows(slots, dim, places, safe.view(places.shape), rows).reshape(source.shape)
-
-
-def rows_fit(data: Tensor, dim: int, index: Tensor, source: Tensor) -> bool:
-    """Whether `source` has exactly one slice of `data` for each index."""
-    if not -data.dim() <= dim < data.dim() or source.dtype != data.dtype or index.dim() != 1:
-        return False
-    shape = list(data.shape)
-    shape[dim] = index.shape[0]
-    alike = source.dim() == len(shape) and all(surely(a == b) for a, b in zip(source.shape, shape, strict=True))
-    return alike and data.device == index.device == source.device
-
-
-def without_bad_rows(data: Tensor, dim: int, index: Tensor, safe: Tensor, source: Tensor) -> Tensor:
-    writes_first = (index == 0) | ((index == -data.shape[dim]) & (safe == index))
-    writer = source.index_select(dim, writes_first.int().argmax(0, keepdim=True))
-    first = torch.where(writes_first.any(), writer, data.narrow(dim, 0, 1))
-    shape = [1] * data.dim()
-    shape[dim] = -1
-    return torch.where((safe == index).view(shape), source, first)
-
-
 def table(site: str, weight: Tensor, ids: Tensor, *rest: Any, **_: Any) -> Arguments:
     return weight, _guarded(site, ids, weight.shape[0]) if weight.dim() == 2 else ids, *rest
 

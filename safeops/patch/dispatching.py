@@ -3,28 +3,25 @@
 They sit at BackendSelect: below autograd, autocast, vmap and tensor subclasses, and just above the stock kernel.
 """
 
-import sys
 import threading
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
-from safeops.faults.errors import IndexOutOfRangeError
-from safeops.faults.sites import QUIET, variant
+from safeops._native import latest_launch
+from safeops.faults.launching import guarding
+from safeops.faults.sites import variant
 from safeops.faults.untraced import untraced
-from safeops.patch import checks, own_kernels
 from safeops.patch.checks import Arguments, Check
-from safeops.patch.compiling.refined import check_for
 from safeops.patch.compiling.state import STAND_INS, is_for_export
 from safeops.patch.coverage import CUDA_KERNELS
-from safeops.patch.labels import in_the_users_shape
-from safeops.patch.own_kernels import index_put_
-from safeops.patch.refusals import has_wrong_shapes, writes_over_its_index
+from safeops.patch.refusals import rehearse, withdraw, writes_over_its_index
 from safeops.patch.table import GUARDS, Guard
 
 _BELOW = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
@@ -56,29 +53,32 @@ def _has_cuda_kernels() -> bool:
     return False
 
 
-def _kernel(op: OpOverload, site: str, check: Check, own: Callable[..., Any] | None) -> Callable[..., Any]:
-    own_site = variant(site, overwrites=False)
-    redispatch, writes = op._handle.redispatch_boxed, op._schema.is_mutable
+def _kernel(op: OpOverload, guard: Guard) -> Callable[..., Any]:
+    site, check, own = guard.site_for(op), guard.eager or guard.check, guard.own_for(op)
+    own_site, in_place_site = variant(site, overwrites=False), guard.site_in_place()
+    redispatch, writes, refusable = op._handle.redispatch_boxed, op._schema.is_mutable, not guard.sized_by_values
 
     def guarded(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         below, checked = _routes.get(keys.raw_repr()) or _route(keys)
         if not checked or _nesting.inside:
             return redispatch(below, *args, **kwargs)
-        _nesting.inside = True
+        _nesting.inside, since = True, None
         try:
             if own is not None and (result := own(own_site, *args)) is not None:
                 return result
-            safe = check(site, *args, **kwargs)
+            if refusable:
+                since = latest_launch()
+                guarding.before_report = partial(rehearse, op, check, since, below, args, kwargs)
+            safe = check(in_place_site if writes and kwargs.get("out") is args[0] else site, *args, **kwargs)
             if writes and writes_over_its_index(args, safe, kwargs):
                 safe = args
             return redispatch(below, *safe, **kwargs)
-        except IndexOutOfRangeError as error:
-            if error.high and has_wrong_shapes(op, args, kwargs):
-                # Stock looks at its arguments before their values, so its own complaint comes first.
-                redispatch(below, *check(QUIET, *args, **kwargs), **kwargs)
+        except Exception as error:
+            if since is not None:
+                withdraw(error, since)
             raise
         finally:
-            _nesting.inside = False
+            _nesting.inside, guarding.before_report = False, None
 
     return untraced(guarded)
 
@@ -109,50 +109,12 @@ def _composite_kernel(op: OpOverload, site: str, check: Check) -> Callable[..., 
     return untraced(guarded)
 
 
-def _quiet_under_a_lookup(check: Check) -> Check:
-    """max_norm renormalizes first, and the lookup that follows makes the report."""
-
-    def renorm(site: str, *args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1).f_back
-        return check(
-            QUIET if caller and caller.f_code.co_name == "_no_grad_embedding_renorm_" else site, *args, **kwargs
-        )
-
-    return renorm
-
-
-def _dropping_when_deterministic(op: OpOverload, check: Check) -> Check:
-    """Our scatter stands aside in deterministic mode, where a static cache must keep its valid slots all the same."""
-    dropping = check_for(op, check)
-
-    def put(*args: Any, **kwargs: Any) -> Arguments:
-        return (dropping if torch.are_deterministic_algorithms_enabled() else check)(*args, **kwargs)
-
-    return put
-
-
-# Checks that can say more when they run eagerly, with Python's stack at hand.
-_IN_EAGER: dict[str, Callable[[Check], Check]] = {
-    "aten::embedding_renorm_": _quiet_under_a_lookup,
-    "aten::nll_loss_forward": in_the_users_shape,
-    "aten::nll_loss2d_forward": in_the_users_shape,
-}
-
-
 def _register(library: torch.library.Library, guard: Guard, op: OpOverload) -> None:
-    site, check = guard.site_for(op), guard.check
     if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
         for key in ("AutogradCPU", "AutogradCUDA", "BackendSelect"):
-            library.impl(op, _composite_kernel(op, site, check), key)
-        return
-    if check is checks.along_dim:
-        check = own_kernels.along_dim
-    if refine := _IN_EAGER.get(op._schema.name):
-        check = refine(check)
-    own = guard.own.get(op._schema.name.removeprefix("aten::")) if op._overloadname in ("default", "Tensor") else None
-    if own is index_put_:
-        check = _dropping_when_deterministic(op, check)
-    library.impl(op, _kernel(op, site, check, own), "BackendSelect", with_keyset=True)
+            library.impl(op, _composite_kernel(op, guard.site_for(op), guard.check), key)
+    else:
+        library.impl(op, _kernel(op, guard), "BackendSelect", with_keyset=True)
 
 
 def install(undo: ExitStack) -> None:

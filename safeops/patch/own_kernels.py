@@ -9,13 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safeops._native import gather_rows, guard_along, scatter_rows
+from safeops._native import gather_rows, scatter_rows
 from safeops.faults.launching import launch
 from safeops.ops.arguments import INDEX_DTYPES, REAL_DTYPES
 from safeops.ops.registry import direct
 from safeops.ops.rows import sum_rows
-from safeops.patch import checks
-from safeops.patch.checks import Arguments
 
 _sum = direct(sum_rows)
 # Then stock has to order repeated indices, which our scatter does not.
@@ -35,12 +33,6 @@ def embedding_gradient(site: str, grad: Tensor, ids: Tensor, rows: int, padding_
 
 def index_select(site: str, data: Tensor, dim: int, index: Tensor) -> Tensor | None:
     return launch(gather_rows, site, data, dim, index, False) if index.ndim == 1 and data.numel() else None
-
-
-def along_dim(site: str, data: Tensor, dim: int, index: Tensor, *rest: Any, **_: Any) -> Arguments:
-    """The check of the same name, in a third of the host's time. Routers run it in every layer."""
-    safe = launch(guard_along, site, data, dim, index)
-    return checks.along_dim(site, data, dim, index, *rest) if safe is None else (data, dim, safe, *rest)
 
 
 def _only_index(indices: Sequence[Tensor | None]) -> Tensor | None:

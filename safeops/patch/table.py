@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
 from safeops.faults.sites import site
-from safeops.patch import checks, own_kernels
+from safeops.patch import checks, eager, own_kernels
 from safeops.patch.checks import Check, after_gradient
+from safeops.patch.compiling import refined
+from safeops.patch.dropping import dropping_copy, dropping_put
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,9 @@ class Guard:
     check: Check
     own: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # Our kernel for an op, except out=.
     drops: bool = False  # In place, the bad entries are left out rather than sent to index 0.
+    eager: Check | None = None  # In place of `check`, outside a graph.
+    compiled: Check | None = None  # In place of `check`, in a graph.
+    sized_by_values: bool = False  # So stock's failure may be the values' doing, and a trial run may be huge.
 
     def overloads(self) -> Iterator[OpOverload]:
         """Those that this torch has."""
@@ -30,11 +36,17 @@ class Guard:
                     yield op
 
     def site_for(self, op: OpOverload) -> str:
-        in_place = op._schema.name.endswith("_") and not self.drops
-        return site(self.op, overwrites=True) if in_place else site(self.op)
+        return self.site_in_place() if op._schema.name.endswith("_") else site(self.op)
+
+    def site_in_place(self) -> str:
+        return site(self.op) if self.drops else site(self.op, overwrites=True)
+
+    def own_for(self, op: OpOverload) -> Callable[..., Any] | None:
+        plain = op._overloadname in ("default", "Tensor")
+        return self.own.get(op._schema.name.removeprefix("aten::")) if plain else None
 
 
-_PUT = "index_put index_put_ _index_put_impl _index_put_impl_ _unsafe_index_put"
+_along_dim = partial(Guard, check=checks.along_dim, eager=eager.along_dim)
 
 GUARDS = (
     Guard("embedding", "embedding", checks.table, {"embedding": own_kernels.embedding}),
@@ -44,28 +56,36 @@ GUARDS = (
         checks.table_gradient,
         {"embedding_dense_backward": own_kernels.embedding_gradient},
     ),
-    Guard("embedding_renorm_", "embedding_renorm embedding_renorm_", checks.renorm, drops=True),
+    Guard("embedding_renorm_", "embedding_renorm embedding_renorm_", checks.renorm, drops=True, eager=eager.renorm),
     Guard("embedding_bag", "_embedding_bag _embedding_bag_forward_only", checks.bags),
     Guard("embedding_bag", "_embedding_bag_backward", checks.bags_gradient),
     Guard("embedding_bag", "_embedding_bag_per_sample_weights_backward", after_gradient(checks.bags)),
-    Guard("index_select", "index_select", checks.along_dim, {"index_select": own_kernels.index_select}),
-    Guard("gather", "gather", checks.along_dim),
-    Guard("scatter", "scatter scatter_", checks.along_dim),
-    Guard("scatter_add", "scatter_add scatter_add_", checks.along_dim),
-    Guard("scatter_reduce", "scatter_reduce scatter_reduce_", checks.along_dim),
-    Guard("index_add", "index_add index_add_", checks.along_dim),
-    Guard("index_reduce", "index_reduce index_reduce_", checks.along_dim),
-    Guard("index_copy", "index_copy index_copy_", checks.dropping_copy, {"index_copy_": own_kernels.index_copy_}, True),
+    _along_dim("index_select", "index_select", own={"index_select": own_kernels.index_select}),
+    _along_dim("gather", "gather"),
+    _along_dim("scatter", "scatter scatter_"),
+    _along_dim("scatter_add", "scatter_add scatter_add_"),
+    _along_dim("scatter_reduce", "scatter_reduce scatter_reduce_"),
+    _along_dim("index_add", "index_add index_add_"),
+    _along_dim("index_reduce", "index_reduce index_reduce_"),
+    Guard("index_copy", "index_copy index_copy_", dropping_copy, {"index_copy_": own_kernels.index_copy_}, True),
     Guard("index_fill", "index_fill index_fill_", checks.along_dim_wrapping),
     Guard("index", "index _unsafe_index", checks.advanced, {"index": own_kernels.index}),
+    Guard("index_put", "index_put _index_put_impl _unsafe_index_put", checks.advanced),
     Guard(
-        "index_put", _PUT, checks.advanced, dict.fromkeys(("index_put_", "_index_put_impl_"), own_kernels.index_put_)
+        "index_put",
+        "index_put_ _index_put_impl_",
+        checks.advanced,
+        dict.fromkeys(("index_put_", "_index_put_impl_"), own_kernels.index_put_),
+        eager=eager.put_in_place,
+        compiled=dropping_put,
     ),
     Guard("take", "take", checks.flat),
     Guard("put", "put put_", checks.flat),
     Guard("one_hot", "one_hot", checks.one_hot),
     Guard("max_unpool", "max_unpool2d max_unpool3d", checks.unpool),
-    Guard("nll_loss", "nll_loss_forward nll_loss2d_forward", checks.labels),
+    Guard(
+        "nll_loss", "nll_loss_forward nll_loss2d_forward", checks.labels, eager=eager.labels, compiled=refined.labels
+    ),
     Guard("nll_loss", "nll_loss_backward nll_loss2d_backward", after_gradient(checks.labels)),
     Guard("multi_margin_loss", "multi_margin_loss", checks.classes),
     Guard("multi_margin_loss", "multi_margin_loss_backward", after_gradient(checks.classes)),
@@ -80,7 +100,12 @@ GUARDS = (
     ),
     Guard("multinomial", "multinomial", checks.sampling_weights),
     Guard("poisson", "poisson", checks.rates),
-    Guard("repeat_interleave", "repeat_interleave.Tensor repeat_interleave.Tensor_out", checks.repeats),
+    Guard(
+        "repeat_interleave",
+        "repeat_interleave.Tensor repeat_interleave.Tensor_out",
+        checks.repeats,
+        sized_by_values=True,
+    ),
     Guard("masked_scatter", "masked_scatter masked_scatter_", checks.masked_values, drops=True),
     Guard("masked_scatter", "masked_scatter_backward", checks.masked_gradient),
     Guard("grouped_mm", "_grouped_mm", checks.groups_at(2)),

@@ -1,6 +1,7 @@
 """PyTorch's own sample inputs give the same values, gradients and argument errors patched as unpatched."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -80,23 +81,59 @@ def test_valid_samples_give_stocks_values_and_gradients(device, name):
             torch.testing.assert_close(mine, wanted, equal_nan=True, rtol=1e-12, atol=1e-12)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_error_samples_give_stocks_error_or_ours_for_a_bad_value():
-    """On the CPU, since some of these samples would assert on a GPU in stock."""
-    same = ours = 0
+ABOUT_VALUES = ("out of", "probability", "invalid multinomial", "must be in the range", "invalid max index")
+
+
+def error_samples():
+    """On the CPU, since some of them would assert on a GPU in stock."""
     for info in (info for name in NAMES for info in infos(name) if info.error_inputs_func):
         for case in info.error_inputs("cpu"):
             sample = case.sample_input
-            with pytest.raises(case.error_type) as stock:
-                info.op(sample.input, *sample.args, **sample.kwargs)
-            with safeops.patch_torch(), pytest.raises(case.error_type) as patched:
-                info.op(sample.input, *sample.args, **sample.kwargs)
-            if isinstance(patched.value, safeops.SafeOpsError):
-                words = ("out of", "probability", "invalid multinomial", "must be in the range", "invalid max index")
-                assert any(word in str(stock.value).lower() for word in words), (stock.value, patched.value)
-                ours += 1
-            else:
-                assert (type(patched.value), str(patched.value)) == (type(stock.value), str(stock.value))
-                same += 1
+            yield partial(info.op, sample.input, *sample.args, **sample.kwargs), case.error_type
+
+
+def is_about_values(error):
+    return any(word in str(error).lower() for word in ABOUT_VALUES)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_error_samples_give_stocks_error_or_ours_for_a_bad_value():
+    same = ours = 0
+    for call, kind in error_samples():
+        with pytest.raises(kind) as stock:
+            call()
+        with safeops.patch_torch(), pytest.raises(kind) as patched:
+            call()
+        if isinstance(patched.value, safeops.SafeOpsError):
+            assert is_about_values(stock.value), (stock.value, patched.value)
+            ours += 1
+        else:
+            assert (type(patched.value), str(patched.value)) == (type(stock.value), str(stock.value))
+            same += 1
     assert same > 40
     assert ours > 3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("garbage", [0, -99, 99])
+def test_an_argument_error_is_stocks_whatever_the_tensors_hold(timing, garbage):
+    """Many samples are made by torch.empty(), so the test above meets only what the heap happens to hold."""
+    refused = 0
+    for call, kind in error_samples():
+        for leaf in tree_leaves((call.args, call.keywords)):
+            if isinstance(leaf, torch.Tensor):
+                leaf.detach().fill_(garbage if leaf.dtype.is_signed else abs(garbage))
+        try:
+            call()
+        except (kind, IndexError, RuntimeError) as error:
+            stock = error
+        else:
+            continue
+        if is_about_values(stock):
+            continue
+        with safeops.patch_torch(), pytest.raises(type(stock)) as patched:
+            call()
+        assert (type(patched.value), str(patched.value)) == (type(stock), str(stock))
+        safeops.check()
+        refused += 1
+    assert refused > 40

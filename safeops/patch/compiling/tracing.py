@@ -37,9 +37,7 @@ _POINTWISE_BODIES = tuple(
 
 @functools.cache
 def _rows() -> dict[OpOverload, tuple[str, Check]]:
-    return {
-        op: (guard.site_for(op), refined.check_for(op, guard.check)) for guard in GUARDS for op in guard.overloads()
-    }
+    return {op: (guard.site_for(op), guard.compiled or guard.check) for guard in GUARDS for op in guard.overloads()}
 
 
 def _frames() -> list[FrameType]:
