@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from safeops._native import Ledger
 from safeops.faults import sites
 from safeops.faults.callers import OWN_FOLDER
 from safeops.faults.captures import is_capturing
-from safeops.faults.owners import Owner, current
+from safeops.faults.owners import Owner, current, scope_owner
 from safeops.faults.settings import settings
 from safeops.faults.verdicts import deliver, in_data_worker, raise_fault
 
@@ -78,6 +79,19 @@ def raise_now() -> None:
 
 def in_backward() -> bool:
     return bool(_graph_task() >= 0)
+
+
+@contextmanager
+def as_the_forwards_owner() -> Iterator[None]:
+    """On CUDA, gradient hooks run on autograd's own thread, which knows nothing of the step that it works for."""
+    if _trainer is None or not in_backward() or not isinstance(threading.current_thread(), threading._DummyThread):
+        yield
+        return
+    token = scope_owner.set(_trainer)
+    try:
+        yield
+    finally:
+        scope_owner.reset(token)
 
 
 def can_raise() -> bool:

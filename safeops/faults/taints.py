@@ -116,12 +116,14 @@ class Taint:
                 self._soiled.pop(id(parameter), None)
         return bool(owing)
 
-    def was_dropped_by(self, optimizer: Optimizer) -> None:
+    def was_dropped_by(self, optimizer: Optimizer, *, mid_backward: bool) -> None:
         """Other optimizers still owe a step if they hold gradients, or if a later backward can reach their modules."""
         self.release(optimizer)
         if not self.open:
             return
         self.open = False
+        if mid_backward:  # Any of the others may be about to get its gradients.
+            return
         for other in list(self._owing):
             if _is_used_elsewhere(other):
                 self._owing[other] = not trains_modules(other, self.fault.serials)

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from safeops.diagnosis.sighting import Sighting
 from safeops.faults.errors import SafeOpsError
+from safeops.faults.launching import as_the_forwards_owner
 from safeops.faults.owners import Strand, current, strands
 from safeops.faults.taints import family, known, note_use, parameters_of
 from safeops.gates import ranks
@@ -111,6 +112,7 @@ def _is_nested(optimizer: Optimizer) -> bool:
 
 
 @_disable_dynamo
+@as_the_forwards_owner()
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
     if optimizer in decided or _is_nested(optimizer):
         return None

@@ -12,6 +12,7 @@ from safeops.faults import endings
 from safeops.faults.captures import is_capturing
 from safeops.faults.errors import SafeOpsError
 from safeops.faults.fault import Fault
+from safeops.faults.launching import in_backward
 from safeops.faults.log import log_fault
 from safeops.faults.notices import count_dropped_step, tallies, warn, warn_of_skip
 from safeops.faults.owners import Owner, Strand, current, owners
@@ -109,7 +110,7 @@ def decide(optimizer: Optimizer, groups: ranks.Groups | None = None, *, keep_gra
     else:
         # The fault was another rank's, or came before there was an optimizer to warn about.
         unannounced = own is None or not (fresh or taint.has_optimizers())
-        taint.was_dropped_by(optimizer)
+        taint.was_dropped_by(optimizer, mid_backward=in_backward())
         _carry_out(ruling, taint, fresh, unannounced=unannounced, together=bool(groups))
     return True
 
