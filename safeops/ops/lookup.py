@@ -1,8 +1,12 @@
 """embedding, index_select and index_first_axis."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Proxy
+from torch.overrides import handle_torch_function
 
 from safeops import _native
 from safeops.faults.launching import launch
@@ -38,6 +42,8 @@ def embedding(
             _padding_row(padding_idx, weight.shape[0])
         if (rows := launch(_native.gather_rows, "embedding", weight, 0, input, False)) is not None:
             return rows
+    if isinstance(input, Proxy) or isinstance(weight, Proxy):
+        return _as_a_node(embedding, input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
     _require_embedding(input, weight)
     skip = NO_SKIP if padding_idx is None else _padding_row(padding_idx, weight.shape[0])
     if is_foreign(weight, input):
@@ -47,6 +53,11 @@ def embedding(
         named = only_valid_ids(input, safe_index(input, weight.shape[0], QUIET))
         torch.embedding_renorm_(weight.detach(), named.contiguous(), max_norm, norm_type)
     return gather_rows(weight, input, 0, "embedding", skip, scale_grad_by_freq, sparse)
+
+
+def _as_a_node(function: Callable[..., Tensor], *args: object) -> Tensor:
+    """Under fx.symbolic_trace the whole call is one node, as stock's is."""
+    return handle_torch_function(function, args, *args)
 
 
 def _require_embedding(input: Tensor, weight: Tensor) -> None:
@@ -76,6 +87,8 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     bare = is_bare(input, index) and type(dim) is int and index.ndim == 1 and input.numel()
     if bare and (rows := launch(_native.gather_rows, op, input, dim, index, False)) is not None:
         return rows
+    if isinstance(input, Proxy) or isinstance(index, Proxy):
+        return _as_a_node(index_select, input, dim, index)
     require_tensor(op, "input", input)
     if isinstance(index, Tensor) and index.dim() == 0:
         index = index.view(1)

@@ -159,3 +159,14 @@ def test_a_table_past_two_to_the_31_elements(device):
 def test_wrong_arguments_are_named(ids, table, options, kind, words):
     with pytest.raises(kind, match=words):
         safeops.embedding(ids, table, **options)
+
+
+def test_symbolic_tracing_keeps_the_lookups_and_their_checks(device):
+    def look_up(ids, table):
+        return safeops.index_select(safeops.embedding(ids, table, padding_idx=0), 0, ids)
+
+    traced = torch.fx.symbolic_trace(look_up)
+    ids, table = torch.tensor([1, 0], device=device), torch.rand(4, 3, device=device)
+    assert torch.equal(traced(ids, table), table[ids][ids])
+    assert caught(lambda: traced(ids + 3, table)).op == "embedding"
+    assert caught(lambda: traced(ids + 1, table)).op == "index_select"
