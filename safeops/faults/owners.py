@@ -40,6 +40,7 @@ class Owner:
         "held",
         "labels",
         "ledgers",
+        "model_calls",
         "parent",
         "strand",
         "strict",
@@ -58,6 +59,7 @@ class Owner:
         # Inside a model's forward with gradients on, where even a no_grad block feeds the step.
         self.differentiating: bool = parent.differentiating if parent else False
         self.labels: object = None  # The patch layer's note of the labels that the running model was given.
+        self.model_calls = 0  # Counted by the patch layer, for what it may keep during one call only.
         owners.add(self)
 
     def lineage(self) -> Iterator["Owner"]:

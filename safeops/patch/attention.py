@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safeops.faults.owners import current
 from safeops.faults.sites import site
 from safeops.gates.replacing import replace
 from safeops.ops.arguments import INDEX_DTYPES
@@ -27,8 +28,8 @@ class _LastMask(threading.local):
     """Every layer unpads by the same mask, so only the first has to wait for the device."""
 
     mask: Callable[[], Tensor | None] = staticmethod(lambda: None)
-    stamp = (-1, False)
-    data: tuple[Tensor, Tensor, int]
+    stamp: object = None
+    data: tuple[Tensor, Tensor, int] | None = None
 
 
 _last = _LastMask()
@@ -37,8 +38,10 @@ _last = _LastMask()
 def _get_unpad_data(attention_mask: Tensor) -> tuple[Tensor, Tensor, int]:
     if torch.compiler.is_compiling() or attention_mask.is_inference():  # Only a version shows a later write.
         return unpadding(attention_mask)[:3]
-    stamp = attention_mask._version, torch.is_inference_mode_enabled()
-    if _last.mask() is not attention_mask or _last.stamp != stamp:
+    # Between two calls of a model, a reused buffer may be refilled by means that leave its version as it was.
+    owner = current()
+    stamp = attention_mask._version, torch.is_inference_mode_enabled(), id(owner), owner.model_calls
+    if _last.data is None or _last.mask() is not attention_mask or _last.stamp != stamp:
         _last.data = unpadding(attention_mask)[:3]
         _last.mask, _last.stamp = weakref.ref(attention_mask), stamp
     return _last.data
@@ -87,7 +90,14 @@ def _checked(name: str, offsets: object, total: int) -> dict[str, Tensor]:
         or not is_ours(offsets)
     ):
         return {}
-    return {name: guard_offsets(offsets, total, True, _OFFSETS)}
+    return {name: offsets if _are_our_own(offsets, total) else guard_offsets(offsets, total, True, _OFFSETS)}
+
+
+def _are_our_own(offsets: Tensor, total: int) -> bool:
+    """Those that the unpadding made for so many rows are right, and checking them would cost each layer a launch."""
+    if torch.compiler.is_compiling() or _last.data is None or offsets is not _last.data[1]:
+        return False
+    return not offsets.is_inference() and offsets._version == 0 and _last.data[0].shape[0] == total
 
 
 def _rerouting(utils: ModuleType) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

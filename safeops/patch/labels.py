@@ -103,6 +103,7 @@ def watching_labels(original: Callable[..., Any], self: nn.Module, *args: Any, *
     owner = current()
     before = owner.differentiating, owner.labels
     owner.differentiating = torch.is_grad_enabled()
+    owner.model_calls += 1
     try:
         name = _labels_name(kwargs) if before[1] is None else None
         if name is None:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from transformers import modeling_flash_attention_utils as utils
 
 import safeops
+from safeops.patch import attention
 from support.models import llama, token_ids
 from support.tensors import caught
 
@@ -76,6 +77,26 @@ def test_layers_share_one_plan_until_the_mask_changes(device, patched):
     assert utils._get_unpad_data(mask)[0] is first[0]
     mask[1] = 0
     assert utils._get_unpad_data(mask)[1].tolist() == [0, 4, 4, 8]
+
+
+def test_a_mask_buffer_that_is_refilled_between_calls_is_read_again(device, model, patched):
+    ids, mask = token_ids(device, 3), torch.tensor(MASK, device=device)
+    model(ids, attention_mask=mask)
+    mask.data[1, :3] = 0  # As a kernel or numpy would: the version stays.
+    refilled = model(ids, attention_mask=mask).logits
+    assert torch.equal(refilled, model(ids, attention_mask=mask.clone()).logits)
+
+
+def test_offsets_that_the_unpadding_made_are_not_checked_in_every_layer(device, model, patched, monkeypatch):
+    checked = []
+    guard = attention.guard_offsets
+    monkeypatch.setattr(attention, "guard_offsets", lambda *args: checked.append(args) or guard(*args))
+    mask = torch.tensor(MASK, device=device)
+    model(token_ids(device, 3), attention_mask=mask)
+    assert not checked
+    offsets = utils._get_unpad_data(mask)[1]
+    stale = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 6, "max_length_k": 6}
+    assert caught(lambda: model(token_ids(device, 1), **stale)).op == "flash_attention"
 
 
 @pytest.mark.parametrize(("offsets", "value"), [([0, 2, 9], 9), ([0, 4, 2, 6], 2), ([2, 4], 2)])
