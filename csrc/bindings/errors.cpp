@@ -22,6 +22,7 @@ py::dict as_dict(const Record& record) {
   const int64_t offenders = lesser<int64_t>(record.count, kOffenders);
   py::dict all;
   all["sequence"] = origin.sequence, all["site"] = origin.site, all["dtype"] = origin.flags;
+  all["thread"] = origin.thread;
   all["user"] = py::make_tuple(origin.user.function, origin.user.number);
   all["inner"] = py::make_tuple(origin.inner.function, origin.inner.number);
   all["modules"] = listed(origin.modules, kModules, plain);

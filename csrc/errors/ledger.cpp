@@ -100,6 +100,7 @@ bool Ledger::attach(Sink& sink, Place place) {
   sink.mailbox = found.on_device;
   sink.origin.device = place.device;
   sink.origin.sequence = ++sequence;
+  sink.origin.thread = pthread_self();
   return owner == this;
 }
 

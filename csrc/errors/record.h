@@ -17,6 +17,7 @@ struct Line {
 // What the host knew at launch. It travels by value, so a valid launch leaves no trace and a CUDA graph keeps it.
 struct Origin {
   int64_t sequence;  // Orders faults across devices.
+  uint64_t thread;   // Threads may share a slot.
   int32_t site, flags;
   Line user, inner;
   int32_t modules[kModules];  // Serial numbers, innermost first; 0 for none.

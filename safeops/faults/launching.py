@@ -27,6 +27,7 @@ _grad_enabled = torch.is_grad_enabled
 _forward_grad_enabled = torch._C._is_fwd_grad_enabled
 _numbers = sites.numbers
 _trainer: Owner | None = None  # Backward may run on another thread, and belongs to the last forward.
+_awaiting_backward: list[Owner] = []  # Known only while the gates are in.
 
 
 class _Guarding(threading.local):
@@ -47,7 +48,7 @@ def launch(kernel: Callable[..., tuple[int, _Result]], site: str, *operands: obj
     owner = current()
     training = _grad_enabled() or owner.differentiating or number & sites.TRAINING
     if training or (not _forward_grad_enabled() and _in_recorded_function()):
-        _trainer = owner
+        _trainer, owner.strand.trains = owner, True
         outcome, result = kernel((owner.ledgers[1], number | sites.TRAINING), *operands)
     else:
         outcome, result = kernel((owner.ledgers[0], number), *operands)
@@ -57,8 +58,8 @@ def launch(kernel: Callable[..., tuple[int, _Result]], site: str, *operands: obj
     if outcome == ON_DEVICE:
         deferred = timing == "deferred" or (timing == "auto" and (settings.patched or owner.parent is not None))
     else:
-        deferred = timing == "deferred" and not in_data_worker()
-    if deferred:
+        deferred = timing == "deferred"
+    if deferred and not in_data_worker():
         return result
     if guarding.before_report is not None:
         guarding.before_report()
@@ -81,13 +82,34 @@ def in_backward() -> bool:
     return bool(_graph_task() >= 0)
 
 
+def running_backward(original: Callable[..., _Result], *args: object, **kwargs: object) -> _Result:
+    """Around the engine's call. The last forward alone is a poor guide: a prefetching thread indexes tensors too."""
+    if in_backward():
+        return original(*args, **kwargs)
+    owner = current()
+    _awaiting_backward.append(owner)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _awaiting_backward.remove(owner)
+
+
+def _forwards_owner() -> Owner | None:
+    """A thread that has run no forward of its own is running backward for another."""
+    waiting = [owner for owner in tuple(_awaiting_backward) if owner.strand.trains]
+    for likely in (current(), _trainer):
+        if likely is not None and any(owner.strand is likely.strand for owner in waiting):
+            return likely
+    return waiting[-1] if waiting else _trainer
+
+
 @contextmanager
 def as_the_forwards_owner() -> Iterator[None]:
     """On CUDA, gradient hooks run on autograd's own thread, which knows nothing of the step that it works for."""
-    if _trainer is None or not in_backward() or not isinstance(threading.current_thread(), threading._DummyThread):
+    if not in_backward() or not isinstance(threading.current_thread(), threading._DummyThread):
         yield
         return
-    token = scope_owner.set(_trainer)
+    token = scope_owner.set(_forwards_owner())
     try:
         yield
     finally:
@@ -140,6 +162,6 @@ def _watch_in_backward(number: int) -> tuple[Ledger, int] | None:
     if not written_by_someone:
         return None
     owner = current()
-    if owner.parent is None and _trainer is not None:  # Outside a scope, this may be autograd's own thread.
-        owner = _trainer.nearest_open()
+    if owner.parent is None:  # Outside a scope, this may be autograd's own thread.
+        owner = (_forwards_owner() or owner).nearest_open()
     return owner.ledgers[1], number | sites.TRAINING | sites.IN_BACKWARD

@@ -27,6 +27,7 @@ class Strand:
         self.agrees = False  # Its training loop has the ranks agree at every step.
         self.feeding = False  # Its training loop is making a step's gradients, so even a no_grad block feeds them.
         self.owes_error = False  # A fault was only printed, for the ranks to raise together.
+        self.trains = False  # It has made a checked launch with gradients on.
         self.finished = False
         strands.add(self)
 
@@ -40,7 +41,6 @@ class Owner:
         "held",
         "labels",
         "ledgers",
-        "model_calls",
         "parent",
         "strand",
         "strict",
@@ -59,7 +59,6 @@ class Owner:
         # Inside a model's forward with gradients on, where even a no_grad block feeds the step.
         self.differentiating: bool = parent.differentiating if parent else False
         self.labels: object = None  # The patch layer's note of the labels that the running model was given.
-        self.model_calls = 0  # Counted by the patch layer, for what it may keep during one call only.
         owners.add(self)
 
     def lineage(self) -> Iterator["Owner"]:
@@ -93,10 +92,10 @@ class Owner:
         return fault
 
     def records_after(self, launch: int) -> Iterator[tuple[Ledger, Record]]:
-        """Waits, and shows the records that later launches made. They stay in their ledgers."""
+        """Waits, and shows the records that this thread's later launches made. They stay in their ledgers."""
         for ledger in self.ledgers:
             ledger.wait()
-            if (record := ledger.peek()) and record["sequence"] > launch:
+            if (record := ledger.peek()) and record["sequence"] > launch and record["thread"] == threading.get_ident():
                 yield ledger, record
 
     def _is_an_echo(self, record: Record) -> bool:

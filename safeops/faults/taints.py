@@ -123,7 +123,11 @@ class Taint:
             return
         self.open = False
         if mid_backward:  # Any of the others may be about to get its gradients.
-            return
+            torch.autograd.Variable._execution_engine.queue_callback(self._let_off_the_unreached)
+        else:
+            self._let_off_the_unreached()
+
+    def _let_off_the_unreached(self) -> None:
         for other in list(self._owing):
             if _is_used_elsewhere(other):
                 self._owing[other] = not trains_modules(other, self.fault.serials)

@@ -29,7 +29,7 @@ _READS = ("item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", 
 def _after_read(tensor: Tensor, *_: object, **__: object) -> None:
     """Runs only while some owner in the process has a fault pending."""
     with torch._C.DisableTorchFunction():
-        host_only = not tensor.is_cuda
+        host_only = not (tensor.is_cuda or _may_have_come_from_a_card(tensor))
     if not can_raise() or inside_a_step() or is_tracing():
         return
     bury_orphans()
@@ -37,6 +37,12 @@ def _after_read(tensor: Tensor, *_: object, **__: object) -> None:
     in_graph = not host_only and any(ledger.flagged(False) for ledger in captured_ledgers(owner.strand))
     if (owner.flagged(host_only) or in_graph) and (fault := collect(owner)):
         deliver(owner, fault)
+
+
+def _may_have_come_from_a_card(tensor: Tensor) -> bool:
+    """A non-blocking copy passes no gate, and lands in pinned memory."""
+    plain = type(tensor) is Tensor and tensor.layout == torch.strided and torch._C._has_storage(tensor)
+    return torch.cuda.is_initialized() and plain and tensor.is_pinned()
 
 
 @untraced

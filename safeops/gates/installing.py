@@ -8,6 +8,7 @@ import torch
 
 from safeops import _native
 from safeops.faults.captures import is_capturing, note_replay
+from safeops.faults.launching import running_backward
 from safeops.faults.owners import current, forget_steps, strands
 from safeops.gates import host_reads, optimizers, scaler
 from safeops.gates.passing import gate
@@ -35,6 +36,7 @@ def _install(undo: ExitStack) -> None:
     # torch.save calls this before it opens the file, under whatever name the caller imported it.
     saving = (torch.serialization, "_check_save_filelike")
     undo.callback(replace(*(saving if hasattr(*saving) else (torch, "save")), gated))
+    undo.callback(replace(torch.autograd, "_engine_run_backward", wrapping(running_backward)))
     undo.callback(replace(torch.cuda.CUDAGraph, "replay", _noting_replay))
 
 

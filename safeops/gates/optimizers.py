@@ -14,6 +14,7 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from safeops.diagnosis.sighting import Sighting
+from safeops.faults.captures import is_capturing
 from safeops.faults.errors import SafeOpsError
 from safeops.faults.launching import as_the_forwards_owner
 from safeops.faults.owners import Strand, current, strands
@@ -34,6 +35,8 @@ class _Steps:
         self.done = 0
         self.moves_before_closure = isinstance(optimizer, LBFGS)
         self._optimizer = weakref.ref(optimizer)
+        if is_capturing():  # A read would abort the capture.
+            return
         # A resumed optimizer knows how far it had come. The plain tensor's item() is not a gate.
         with suppress(AttributeError, KeyError, RuntimeError, StopIteration, TypeError):
             taken = next(iter(optimizer.state.values()))["step"]

@@ -1,7 +1,7 @@
 """Over which groups the ranks agree at an optimizer step, and the collective with which they do."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
@@ -89,14 +89,24 @@ def _groups_of_sharded_model(optimizer: Optimizer) -> Groups:
     return ()
 
 
-def agree(news: _News | None, groups: Groups, urgent: Callable[[_News], bool]) -> _News | None:
+def _device_for(group: Any, weights: Iterable[torch.Tensor]) -> torch.device:
+    """A job need not call set_device, and then the current card is the same one on every rank."""
+    kinds = [device.type for device in group._device_types]
+    if "cpu" in kinds or not kinds:
+        return torch.device("cpu")
+    used = (weight.device for weight in weights if weight.device.type in kinds)
+    return group.bound_device_id or next(used, torch.device(kinds[0]))
+
+
+def agree(
+    news: _News | None, groups: Groups, urgent: Callable[[_News], bool], optimizer: Optimizer | None = None
+) -> _News | None:
     """The news of the lowest rank that has any, urgent news first. With none, this is one all-reduce of one number."""
     for group in groups:
         size = dist.get_world_size(group)
         if size < 2:
             continue
-        kinds = [device.type for device in group._device_types]
-        device = torch.device("cpu" if "cpu" in kinds or not kinds else kinds[0])
+        device = _device_for(group, parameters_of(optimizer) if optimizer else ())
         place = 2 * size if news is None else dist.get_rank(group) + (0 if urgent(news) else size)
         first = torch.full((1,), place, dtype=torch.int32, device=device)
         dist.all_reduce(first, dist.ReduceOp.MIN, group)

@@ -92,7 +92,7 @@ def decide(optimizer: Optimizer, groups: ranks.Groups | None = None, *, keep_gra
         return False
     ruling = own = _own_ruling(owner, taint, fresh, together=bool(groups))
     if groups:
-        ruling = ranks.agree(own, groups, lambda news: news.raises)
+        ruling = ranks.agree(own, groups, lambda news: news.raises, optimizer)
     if ruling is None:
         _warn_of(fresh)
         return False

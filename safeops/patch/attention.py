@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safeops.faults.owners import current
 from safeops.faults.sites import site
 from safeops.gates.replacing import replace
 from safeops.ops.arguments import INDEX_DTYPES
@@ -20,6 +19,7 @@ from safeops.ops.lookup import index_first_axis
 from safeops.ops.packing import unpadding
 from safeops.ops.varlen import pad_input, unpad_input
 from safeops.patch.coverage import is_ours
+from safeops.patch.labels import model_calls
 
 _OFFSETS = site("flash_attention", "offsets")
 
@@ -39,8 +39,7 @@ def _get_unpad_data(attention_mask: Tensor) -> tuple[Tensor, Tensor, int]:
     if torch.compiler.is_compiling() or attention_mask.is_inference():  # Only a version shows a later write.
         return unpadding(attention_mask)[:3]
     # Between two calls of a model, a reused buffer may be refilled by means that leave its version as it was.
-    owner = current()
-    stamp = attention_mask._version, torch.is_inference_mode_enabled(), id(owner), owner.model_calls
+    stamp = attention_mask._version, torch.is_inference_mode_enabled(), model_calls.begun
     if _last.data is None or _last.mask() is not attention_mask or _last.stamp != stamp:
         _last.data = unpadding(attention_mask)[:3]
         _last.mask, _last.stamp = weakref.ref(attention_mask), stamp

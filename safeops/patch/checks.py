@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from safeops.faults.records import UNBOUNDED
-from safeops.faults.sites import variant
+from safeops.faults.sites import QUIET, variant
 from safeops.ops.arguments import INDEX_DTYPES, REAL_DTYPES
 from safeops.ops.guards import (
     guard_index,
@@ -50,9 +50,14 @@ def _along(site: str, data: Tensor, dim: int, index: Tensor, *, wraps: bool) -> 
     if not -max(dims, 1) <= dim < max(dims, 1):
         return index
     size = data.shape[dim] if dims else 1
-    if surely(size != 0) and _is_empty(data):  # Nothing is read or written, and stock's verdict is the one to keep.
-        return index
-    return _guarded(site, index, size, wraps=wraps, axis=dim % max(dims, 1))
+    return _on_axis(site, data, size, index, wraps=wraps, axis=dim % max(dims, 1))
+
+
+def _on_axis(site: str, data: Tensor, size: int, index: Tensor, *, wraps: bool, axis: int) -> Tensor:
+    if surely(size != 0) and _is_empty(data):
+        # Nothing is read or written. The CPU's verdict is the one to keep, but CUDA may assert all the same.
+        return index if data.is_cpu else _guarded(QUIET, index, size, wraps=wraps)
+    return _guarded(site, index, size, wraps=wraps, axis=axis)
 
 
 def along_dim(site: str, data: Tensor, dim: int, index: Tensor, *rest: Any, **_: Any) -> Arguments:
@@ -79,13 +84,13 @@ def advanced(site: str, data: Tensor, indices: Sequence[Tensor | None], *rest: A
     masks = [index for index in given if index.dtype in MASK_DTYPES]
     safe = list(indices)
     for place, (index, axis) in enumerate(zip(indices, axes, strict=True)):
-        if index is None or index.dtype not in INDEX_DTYPES or (surely(data.shape[axis] != 0) and _is_empty(data)):
+        if index is None or index.dtype not in INDEX_DTYPES:
             continue
         # Beside a mask that selects nothing, an index is never read.
         for mask in masks:
             index = index * mask.any().to(index.device)
         if not (masks and surely(data.shape[axis] == 0)):
-            safe[place] = laid_out_as(index, _guarded(site, index, data.shape[axis], wraps=True, axis=axis))
+            safe[place] = laid_out_as(index, _on_axis(site, data, data.shape[axis], index, wraps=True, axis=axis))
     return data, safe, *rest
 
 
@@ -100,7 +105,9 @@ def table_gradient(site: str, grad: Tensor, ids: Tensor, rows: int, *rest: Any, 
 def renorm(site: str, weight: Tensor, ids: Tensor, *rest: Any, **_: Any) -> Arguments:
     if weight.dim() != 2 or ids.dtype not in INDEX_DTYPES or (weight.shape[0] == 0 and not site):
         return weight, ids, *rest
-    return weight, only_valid_ids(ids, _guarded(site, ids, weight.shape[0], wraps=True)), *rest
+    safe = only_valid_ids(ids, _guarded(site, ids, weight.shape[0], wraps=True))
+    # Some releases' CUDA kernel neither wraps nor checks a negative id, and writes in front of the table.
+    return weight, torch.where(safe < 0, safe + weight.shape[0], safe), *rest
 
 
 def _bags(site: str, ids: Tensor, offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ from safeops.faults.untraced import untraced
 from safeops.patch.checks import Arguments, Check
 from safeops.patch.compiling.state import STAND_INS, is_for_export
 from safeops.patch.coverage import CUDA_KERNELS
-from safeops.patch.refusals import rehearse, withdraw, writes_over_its_index
+from safeops.patch.refusals import overwritten_indices, rehearse, rehearse_overlap, withdraw
 from safeops.patch.table import GUARDS, Guard
 
 _BELOW = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
@@ -67,11 +67,11 @@ def _kernel(op: OpOverload, guard: Guard) -> Callable[..., Any]:
             if own is not None and (result := own(own_site, *args)) is not None:
                 return result
             if refusable:
+                if writes and overwritten_indices(args, kwargs):
+                    rehearse_overlap(op, check, below, args, kwargs)
                 since = latest_launch()
                 guarding.before_report = partial(rehearse, op, check, since, below, args, kwargs)
             safe = check(in_place_site if writes and kwargs.get("out") is args[0] else site, *args, **kwargs)
-            if writes and writes_over_its_index(args, safe, kwargs):
-                safe = args
             return redispatch(below, *safe, **kwargs)
         except Exception as error:
             if since is not None:

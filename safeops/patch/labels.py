@@ -9,6 +9,7 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -40,6 +41,7 @@ class _Running:
 
 
 untraced(_Running.__init__)
+model_calls = SimpleNamespace(begun=0)  # In any thread, for what may be kept during one call only.
 
 
 def in_the_users_shape(check: Check) -> Check:
@@ -103,7 +105,7 @@ def watching_labels(original: Callable[..., Any], self: nn.Module, *args: Any, *
     owner = current()
     before = owner.differentiating, owner.labels
     owner.differentiating = torch.is_grad_enabled()
-    owner.model_calls += 1
+    model_calls.begun += 1
     try:
         name = _labels_name(kwargs) if before[1] is None else None
         if name is None:

@@ -33,9 +33,8 @@ def rehearse(
         safe = check(QUIET, *args, **kwargs)
     except (RuntimeError, MemoryError):  # Without a verdict from stock, the fault stands.
         return
-    overlaps = op._schema.is_mutable and writes_over_its_index(args, safe, kwargs)
     try:
-        op._handle.redispatch_boxed(keys, *(args if overlaps else safe), **kwargs)
+        op._handle.redispatch_boxed(keys, *safe, **kwargs)
     except Exception as error:
         if _is_about_arguments(error):
             raise
@@ -81,14 +80,30 @@ def _is_about_arguments(error: Exception) -> bool:
     return "can't allocate memory" not in str(error)  # The CPU's allocator has no error type of its own.
 
 
-def writes_over_its_index(args: Arguments, safe: Arguments, kwargs: dict[str, Any]) -> bool:
-    """Stock refuses that, but could not see it in a safe copy."""
+def overwritten_indices(args: Arguments, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The integer operands that lie in the memory that an in-place or out= call writes."""
     written = cast(Tensor, kwargs.get("out", args[0]))
-    if written.dtype not in INDEX_DTYPES or not written.is_contiguous():
-        return False
-    replaced = (old for old, new in zip(args[1:], safe[1:], strict=False) if old is not new and isinstance(old, Tensor))
-    return any(index.is_contiguous() and _is_alias_of(written, index) and _meet(written, index) for index in replaced)
+    if written.dtype not in INDEX_DTYPES or not written.is_contiguous() or not args[0].numel():
+        return []
+    operands = (one for arg in args[1:] for one in (arg if isinstance(arg, list) else (arg,)))
+    return [one for one in operands if isinstance(one, Tensor) and _is_alias_of(written, one) and _meet(written, one)]
+
+
+def rehearse_overlap(
+    op: OpOverload, check: Check, keys: DispatchKeySet, args: Arguments, kwargs: dict[str, Any]
+) -> None:
+    """Stock refuses most writes over an index, but cannot see one in a safe copy. So it is shown one made of zeros."""
+    args, kwargs = _harmless(op, args, kwargs)
+    zeroed = [index.zero_() for index in overwritten_indices(args, kwargs)]
+
+    def choose(given: Any, safe: Any) -> Any:
+        if isinstance(given, list):
+            return list(map(choose, given, safe))
+        return given if any(given is index for index in zeroed) else safe
+
+    op._handle.redispatch_boxed(keys, *map(choose, args, check(QUIET, *args, **kwargs)), **kwargs)
 
 
 def _meet(first: Tensor, second: Tensor) -> bool:
-    return first.data_ptr() < second.data_ptr() + second.nbytes and second.data_ptr() < first.data_ptr() + first.nbytes
+    start, other = first.data_ptr(), second.data_ptr()
+    return second.is_contiguous() and start < other + second.nbytes and other < start + first.nbytes

@@ -6,6 +6,13 @@ import torch
 
 import safeops
 
+
+def wait_for(tensor):
+    if tensor.is_cuda:
+        torch.cuda.synchronize(tensor.device)
+    return 0
+
+
 READS = {
     "item": lambda t: t.item(),
     "tolist": lambda t: t.tolist(),
@@ -13,6 +20,7 @@ READS = {
     "to": lambda t: t.to("cpu"),
     "to by keyword": lambda t: t.to(device="cpu", dtype=torch.float64),
     "to a device": lambda t: t.to(torch.device("cpu")),
+    "after a non-blocking copy": lambda t: t.to("cpu", non_blocking=True, copy=True).add_(wait_for(t)).tolist(),
     "numpy": lambda t: t.numpy(force=True),
     "asarray": lambda t: np.asarray(t.cpu() if t.is_cuda else t),
     "bool": bool,

@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import safeops
+from safeops.gates.ranks import _device_for
 from support.ranks import Job, gathered
 from support.training import Net, assert_same, batch, state_of, warnings_of_safeops
 
@@ -216,3 +218,13 @@ def test_ranks_outside_the_models_group_keep_their_step(rank, _):
     with protected(on_fault="skip"):
         loop(rank, model, plain_step(model, optimizer), [0], bad={0})
     assert gathered(bool(optimizer.state)) == [True, False]
+
+
+@pytest.mark.parametrize(("bound", "weights_on", "used"), [(None, 3, 3), (2, 3, 2), (None, None, None)])
+def test_the_ranks_agree_on_their_own_card_whichever_is_current(bound, weights_on, used):
+    def card(index):
+        return None if index is None else torch.device("cuda", index)
+
+    group = SimpleNamespace(_device_types=[torch.device("cuda")], bound_device_id=card(bound))
+    weights = [SimpleNamespace(device=device) for device in (torch.device("cpu"), card(weights_on)) if device]
+    assert _device_for(group, weights) == (card(used) or torch.device("cuda"))

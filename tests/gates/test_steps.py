@@ -161,3 +161,14 @@ def test_the_gate_keeps_neither_model_nor_optimizer_alive(deferred):
     del model, optimizer
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+def test_a_first_gated_step_under_capture_reads_nothing(monkeypatch):
+    class Unreadable:
+        def __int__(self):
+            pytest.fail("a read would abort the capture")
+
+    optimizer = optim.SGD(Net().parameters())
+    optimizer.state[optimizer.param_groups[0]["params"][0]]["step"] = Unreadable()
+    monkeypatch.setattr("safeops.gates.optimizers.is_capturing", lambda: True)
+    optimizer.step()

@@ -1,8 +1,9 @@
 """An optimizer for each parameter, stepped from its gradient hook. On CUDA that runs on autograd's own thread."""
 
 import _thread
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 import safeops
 from support.training import Net, assert_same, batch, state_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:safeops")
+pytestmark = [pytest.mark.filterwarnings("ignore:safeops"), pytest.mark.usefixtures("_engine")]
 
 
 def on_a_native_thread(function):
@@ -27,8 +28,18 @@ def on_a_native_thread(function):
     return outcome.result()
 
 
-def train(device, numbers, *, bad=None, whole=True, elsewhere=False):
-    model = Net().to(device)
+@pytest.fixture(params=["this thread", "another"])
+def _engine(request, monkeypatch):
+    if request.param == "another":
+        engine = torch.autograd.Variable._execution_engine
+        hopping = SimpleNamespace(
+            run_backward=lambda *args, **kwargs: on_a_native_thread(lambda: engine.run_backward(*args, **kwargs)),
+            queue_callback=engine.queue_callback,
+        )
+        monkeypatch.setattr(torch.autograd.Variable, "_execution_engine", hopping)
+
+
+def stepping_in_backward(model):
     optimizers = {weight: torch.optim.AdamW([weight]) for weight in model.parameters()}
 
     def step(weight):
@@ -37,25 +48,41 @@ def train(device, numbers, *, bad=None, whole=True, elsewhere=False):
 
     for weight in optimizers:
         weight.register_post_accumulate_grad_hook(step)
-    raised = []
-    for number in numbers:
-        ids = batch(number, number == bad, device)
-        # In parts, no module on the fault's stack holds the head.
-        loss = model(ids) if whole else model.head(model.table(ids)).square().mean()
-        try:
-            on_a_native_thread(loss.backward) if elsewhere else loss.backward()
-        except safeops.IndexOutOfRangeError:
-            raised.append(number)
-            model.zero_grad()
-    return state_of(model, *optimizers.values()), raised
+    return optimizers.values()
+
+
+def train(device, numbers, *, bad=None, whole=True):
+    model = Net().to(device)
+    optimizers, raised = stepping_in_backward(model), []
+    with ThreadPoolExecutor(1) as prefetcher:
+        for number in numbers:
+            ids = batch(number, number == bad, device)
+            # In parts, no module on the fault's stack holds the head.
+            loss = model(ids) if whole else model.head(model.table(ids)).square().mean()
+            prefetcher.submit(torch.gather, ids, 0, ids * 0).result()
+            try:
+                loss.backward()
+            except safeops.IndexOutOfRangeError:
+                raised.append(number)
+                model.zero_grad()
+    return state_of(model, *optimizers), raised
 
 
 @pytest.mark.parametrize("on_fault", ["raise", "skip"])
 @pytest.mark.parametrize("whole", [True, False])
-@pytest.mark.parametrize("elsewhere", [False, True])
 @pytest.mark.parametrize("scoped", [False, True])
-def test_every_optimizer_drops_the_bad_step_and_no_other(device, deferred, on_fault, whole, elsewhere, scoped):
+def test_every_optimizer_drops_the_bad_step_and_no_other(device, deferred, on_fault, whole, scoped):
     with safeops.patch_torch(), safeops.configure(on_fault=on_fault), safeops.scope() if scoped else nullcontext():
-        ours, raised = train(device, range(4), bad=2, whole=whole, elsewhere=elsewhere)
+        ours, raised = train(device, range(4), bad=2, whole=whole)
     assert raised == ([2] if on_fault == "raise" else [])
     assert_same(ours, train(device, [0, 1, 3])[0])
+
+
+def test_a_model_that_the_bad_batch_never_reached_loses_no_step(device, deferred):
+    with safeops.patch_torch(), safeops.configure(on_fault="skip"):
+        faulty, other = Net().to(device), Net().to(device)
+        stepping_in_backward(faulty)
+        optimizers = stepping_in_backward(other)
+        faulty(batch(0, True, device)).backward()
+        other(batch(1, device=device)).backward()
+    assert_same(state_of(other, *optimizers), train(device, [1])[0])

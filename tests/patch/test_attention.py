@@ -1,5 +1,7 @@
 """transformers' flash-attention path, with a plain varlen attention standing in for flash-attn."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -123,3 +125,16 @@ def test_the_helpers_still_take_every_index_that_stock_does(index, device):
     expected = utils._index_first_axis(states, index)
     with safeops.patch_transformers():
         assert utils._index_first_axis(states, index).equal(expected)
+
+
+@pytest.mark.parametrize("scoped", [False, True])
+def test_a_refilled_mask_is_read_again_in_a_new_scope_and_on_a_thread_that_calls_no_model(device, patched, scoped):
+    """A checkpoint's recompute runs on such a thread."""
+    model, mask = llama(device), torch.zeros(1, 4, dtype=torch.long, device=device)
+    with ThreadPoolExecutor(1) as pool:
+        for token in range(4):
+            mask.data.zero_()[0, token] = 1
+            with safeops.scope():
+                model(token_ids(device, 1))
+                plan = utils._get_unpad_data(mask) if scoped else pool.submit(utils._get_unpad_data, mask).result()
+            assert plan[0].tolist() == [token]

@@ -1,10 +1,14 @@
 """A call that stock refuses for its arguments gets stock's error and leaves no fault, whatever its tensors hold."""
 
+import contextvars
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import safeops
+from safeops.patch import dispatching
 from support.tensors import caught
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
@@ -28,6 +32,7 @@ REFUSED = {
     "class weights of another length": lambda x, i, p: F.cross_entropy(x[:2], i, x[0, :3]),
     "margins for another batch": lambda x, i, p: F.multi_margin_loss(x, i),
     "scatter_ over its own index": lambda x, i, p: i.scatter_(0, i, 1),
+    "index_put_ over its own index": lambda x, i, p: i.index_put_((i,), i.new_ones(2)),
 }
 
 
@@ -101,3 +106,26 @@ def test_a_scatter_into_its_own_input_says_that_it_touched_it(device, deferred, 
     x, index, _ = operands(device, valid=False)
     row = x[0]
     assert "destination was touched" in str(caught(lambda: torch.scatter(row, 0, index, 2.0, out=row)))
+
+
+def test_an_overlap_that_stock_accepts_is_still_guarded(device, timing, patched):
+    table, index = torch.tensor([5, 6, 7], device=device), torch.tensor([2, 0], device=device)
+    assert torch.gather(table, 0, index, out=index).tolist() == [7, 5]
+    assert caught(lambda: torch.gather(table, 0, index, out=index)).value == 7
+
+
+def test_a_refused_call_leaves_the_fault_of_another_thread_in_its_scope(device, deferred, patched, monkeypatch):
+    x, index, _ = operands(device, valid=True)
+    withdraw = dispatching.withdraw
+
+    def after_the_other_threads_fault(*args):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(contextvars.copy_context().run, x.index_select, 0, index + 9).result()
+        withdraw(*args)
+
+    def refused():
+        with pytest.raises(RuntimeError, match="same number of dimensions"):
+            x.gather(0, index)
+
+    monkeypatch.setattr(dispatching, "withdraw", after_the_other_threads_fault)
+    assert caught(refused).op == "index_select"
