@@ -98,7 +98,7 @@ def test_splits_are_reported_apart(run, tmp_path):
         (b'{"input_ids": [1]}\n[1, 2]\n', "line 2 holds a list"),
         (b'{"text": "hi", "label": 0}\n', "its columns are 'text', 'label'"),
         (b'[{"input_ids": [1]},', "never closed"),
-        (gzip.compress(LINES.encode())[:-12], "cut short"),
+        (gzip.compress(LINES.encode(), mtime=0)[:-12], "cut short"),
         (b"PAR1 and no more", "Parquet"),
         (b"\x1b[2Jid,text\n", "line 1 is not valid JSON"),
         (b"\n", "no rows"),

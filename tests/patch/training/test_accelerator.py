@@ -12,6 +12,12 @@ from support.training import Net, assert_same, batch, state_of
 pytestmark = pytest.mark.filterwarnings("ignore:safeops")
 
 
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    """Its singleton remembers another test's loader, and whether that run stopped between two steps."""
+    accelerate.state.GradientState._reset_state()
+
+
 class Notebook(accelerate.tracking.GeneralTracker):
     name, requires_logging_directory, tracker = "notebook", False, None
 
