@@ -25,6 +25,8 @@ class ModelFacts:
     dtype: str = ""
     adapter: str = ""  # "LoRA", or another kind of PEFT adapter that freezes the base weights.
     resizable: str | None = "model"  # What to call resize_token_embeddings on; None if nothing resizes this table.
+    resize_method: str = "resize_token_embeddings"
+    virtual_tokens: int = 0  # Put before the input by prompt or prefix tuning.
     token_rows: int | None = None  # Of the input embedding table.
 
 

@@ -18,7 +18,7 @@ def negative_position(facts: Facts) -> Advice | None:
 def generation_too_long(facts: Facts) -> Advice | None:
     if facts.generation is None:
         return None
-    numbers, capacity = facts.generation.numbers, _capacity(facts)
+    numbers, capacity = facts.generation.numbers, _capacity(facts) - facts.model.virtual_tokens
     # An encoder-decoder's prompt goes to the encoder, and its output is counted from the start token.
     path = facts.module.name.split(".")
     if "encoder" in path:
@@ -48,6 +48,18 @@ def rotary_cache(facts: Facts) -> Advice | None:
         "restart position_ids at 0 for each document, or build the cache for position_ids.max() + 1 = "
         f"{facts.greatest + 1} rows (its max_position_embeddings or max_seq_len)",
         ("position", "the rotary cache"),
+    )
+
+
+def virtual_tokens(facts: Facts) -> Advice | None:
+    virtual, length = facts.model.virtual_tokens, facts.greatest + 1 - facts.module.first_position
+    room = _capacity(facts) - virtual
+    if not virtual or room <= 0:
+        return None
+    return Advice(
+        f"the adapter puts {virtual} virtual tokens before the input, so the sequence needs {length} positions. "
+        f"{_limit(facts)}",
+        f"truncate: tokenizer(..., truncation=True, max_length={room}), or lower num_virtual_tokens",
     )
 
 
@@ -106,6 +118,7 @@ RULES = (
     negative_position,
     generation_too_long,
     rotary_cache,
+    virtual_tokens,
     positions_past_short_input,
     sequence_too_long,
 )

@@ -54,10 +54,11 @@ def resize(facts: Facts, rows: str = "len(tokenizer)") -> str:
         return f"build the table with num_embeddings={rows}, and the output layer to match"
     if facts.model.resizable is None:
         return f"give this table {rows} rows; resize_token_embeddings only reaches the model's input embeddings"
-    call = f"{facts.model.resizable}.resize_token_embeddings({rows})"
+    call = f"{facts.model.resizable}.{facts.model.resize_method}({rows})"
     if not facts.model.adapter:
         return call
-    if re.search(r"\.(modules_to_save|original_module)\b", facts.module.name):
+    # Prompt tuning has no option to train a row.
+    if facts.model.virtual_tokens or re.search(r"\.(modules_to_save|original_module)\b", facts.module.name):
         return f"{call} before adding the adapter"
     table = facts.own_name if facts.sighting.op == "embedding" and facts.own_name else "embed_tokens"
     return (

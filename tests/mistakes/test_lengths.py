@@ -1,5 +1,6 @@
 """Sequences longer than a real model's positions. The length that is advised must be the longest that works."""
 
+import peft
 import pytest
 import torch
 
@@ -83,3 +84,14 @@ def test_boxes_in_pixels_are_not_taken_for_a_long_sequence(device):
     boxes = torch.tensor([10, 10, 1700, 90], device=device).expand(2, 3, 4)
     with pytest.raises(IndexError, match="bbox"):
         works(tiny("LayoutLMModel", device), ids_of_length(3, device), bbox=boxes)
+
+
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_virtual_tokens_are_counted_in_the_advised_length(kind, device):
+    base = tiny("GPT2LMHeadModel", device, max_position_embeddings=POSITIONS)
+    model = peft.get_peft_model(base, kind(task_type="CAUSAL_LM", num_virtual_tokens=5))
+    error = fault(model, ids_of_length(POSITIONS, device))
+    assert "5 virtual tokens" in error.cause
+    longest = advised(error, "max_length")
+    works(model, ids_of_length(longest, device))
+    fault(model, ids_of_length(longest + 1, device))

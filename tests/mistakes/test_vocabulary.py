@@ -156,3 +156,21 @@ def test_a_forced_token_in_the_generation_config_is_named(device):
     assert "generation_config.forced_eos_token_id" in fault(model.generate, ids, max_new_tokens=1).cause
     model.generation_config.forced_eos_token_id = None
     works(model.generate, ids, max_new_tokens=1)
+
+
+def test_a_captioner_is_resized_at_its_decoder(device):
+    sides = tiny_config(transformers.ViTConfig, image_size=8, patch_size=4), tiny_config(transformers.GPT2Config)
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(*sides)
+    model, tokenizer = transformers.VisionEncoderDecoderModel(config).to(device), with_pad_token()
+    images, ids = torch.rand(2, 3, 8, 8, device=device), padded(tokenizer, device)
+    follow(fault(model, images, decoder_input_ids=ids), RESIZE, model=model, tokenizer=tokenizer)
+    works(model, images, decoder_input_ids=ids)
+
+
+def test_a_decoder_with_a_vocabulary_of_its_own_is_resized_with_its_head(device):
+    apart = {"share_encoder_decoder_embeddings": False, "decoder_vocab_size": ROWS, "vocab_size": 2 * ROWS}
+    model, tokenizer = tiny("MarianMTModel", device, **apart, decoder_start_token_id=0), with_pad_token()
+    ids = padded(tokenizer, device)
+    resize = RESIZE.replace("resize_", "resize_decoder_")
+    follow(fault(model, ids, decoder_input_ids=ids), resize, model=model, tokenizer=tokenizer)
+    assert works(model, ids, decoder_input_ids=ids).logits.shape[-1] == ROWS + 1

@@ -18,10 +18,14 @@ def with_model(facts: Facts, lineage: Lineage, generation: Mapping[str, object] 
     tables = [(owner, table) for owner in modules if (table := _input_table(owner)) is not None]
     looked_up = facts.sighting.op in LOOKUPS
     owners = [owner for owner, table in tables if not looked_up or _is_running(table, modules)]
+    resizer, method = _resizer(modules, owners)
+    adapters = _adapters(modules)
     model = ModelFacts(
         dtype=_dtype(lineage.root),
-        adapter=_adapter(modules),
-        resizable=next((_expression(lineage, owner) for owner in owners if _can_resize(owner)), None),
+        adapter=_kind(adapters),
+        resizable=None if resizer is None else _expression(lineage, resizer),
+        resize_method=method,
+        virtual_tokens=max((getattr(config, "num_virtual_tokens", None) or 0 for config in adapters), default=0),
         token_rows=_numbers(tables[0][1]).get("num_embeddings") if tables else None,
     )
     defaults = next(iter(_held(modules, "generation_config")), None)
@@ -56,11 +60,14 @@ def _dtype(root: nn.Module) -> str:
     return next((str(p.dtype).removeprefix("torch.") for p in root.parameters() if p.is_floating_point()), "")
 
 
-def _adapter(modules: list[nn.Module]) -> str:
-    for configs in _held(modules, "peft_config"):
-        if isinstance(configs, dict) and configs:
-            return "LoRA" if any("Lora" in type(config).__name__ for config in configs.values()) else "PEFT"
-    return ""
+def _adapters(modules: list[nn.Module]) -> list[Any]:
+    """PEFT's configs. Those of prompt and prefix tuning are kept under the private name."""
+    held = (*_held(modules, "peft_config"), *_held(modules, "_peft_config"))
+    return [config for configs in held if isinstance(configs, dict) for config in configs.values()]
+
+
+def _kind(adapters: list[Any]) -> str:
+    return "LoRA" if any("Lora" in type(config).__name__ for config in adapters) else "PEFT" if adapters else ""
 
 
 def _first_position(modules: list[nn.Module]) -> int:
@@ -84,6 +91,25 @@ def _is_running(table: nn.Module, modules: list[nn.Module]) -> bool:
     tied = weight is not None and vars(modules[-1])["_parameters"].get("weight") is weight
     wrapped = any(module is table for module in modules) and (table is modules[-1] or _is_peft(table))
     return tied or wrapped
+
+
+def _resizer(modules: list[Any], owners: list[Any]) -> tuple[nn.Module | None, str]:
+    """The model to call, and its method, so that the table grows and its output layer with it."""
+    able = [owner for owner in owners if _can_resize(owner)]
+    while len(able) > 1 and _only_shows_the_table_of(able[0], able[1]):
+        del able[0]
+    for model in modules if able else ():
+        if hasattr(type(model), "resize_decoder_token_embeddings") and model.get_decoder() is able[0]:
+            return model, "resize_decoder_token_embeddings"
+    return next(iter(able), None), "resize_token_embeddings"
+
+
+def _only_shows_the_table_of(outer: Any, inner: Any) -> bool:
+    """A composite may hand out its text model's table and head, and yet have no way to set them."""
+    getter, setter = (getattr(type(outer), f"{verb}_input_embeddings", None) for verb in ("get", "set"))
+    head = inner.get_output_embeddings()
+    apart = getattr(getter, "__module__", None) != getattr(setter, "__module__", None)
+    return apart and head is not None and head is outer.get_output_embeddings()
 
 
 def _can_resize(owner: nn.Module) -> bool:
