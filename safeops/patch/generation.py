@@ -42,7 +42,8 @@ def generating(original: Callable[..., Any], self: nn.Module, *args: Any, **kwar
     except SafeOpsError as error:
         if prompt is not None and outermost:
             error.rows = _requests(error, prompt.shape[0], _copies(self, facts))
-        if (streamer := kwargs.get("streamer")) is not None:
+        positional = (one for one in args if hasattr(one, "put") and hasattr(one, "end"))
+        if (streamer := next(positional, kwargs.get("streamer"))) is not None:
             with suppress(Exception):  # Its reader would wait for ever; failing to end it must not hide the fault.
                 streamer.end()
         raise

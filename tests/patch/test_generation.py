@@ -1,4 +1,5 @@
 import concurrent.futures
+import inspect
 import math
 import queue
 
@@ -54,7 +55,8 @@ def test_nan_logits_name_their_request(device, deferred):
     assert raised.value.rows == [1]
 
 
-def test_a_streamer_is_ended_and_gets_no_faulty_token(device, timing):
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_streamer_is_ended_and_gets_no_faulty_token(device, timing, by_name):
     class Streamer(transformers.generation.BaseStreamer):
         events = queue.SimpleQueue()
 
@@ -64,8 +66,11 @@ def test_a_streamer_is_ended_and_gets_no_faulty_token(device, timing):
         def end(self):
             self.events.put("end")
 
+    model = llama(device)
+    before = [None] * (list(inspect.signature(model.generate).parameters).index("streamer") - 1)
+    args, kwargs = ((), {"streamer": Streamer()}) if by_name else ((*before, Streamer()), {})
     with pytest.raises(safeops.IndexOutOfRangeError):
-        llama(device).generate(with_entry(token_ids(device, 1), (0, 1), 99), streamer=Streamer(), max_new_tokens=4)
+        model.generate(with_entry(token_ids(device, 1), (0, 1), 99), *args, **kwargs, max_new_tokens=4)
     assert [Streamer.events.get() for _ in range(Streamer.events.qsize())] == [(1, 6), "end"]
 
 

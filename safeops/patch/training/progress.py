@@ -1,19 +1,15 @@
 """Where a Trainer is when a fault is read: the step, and the dataset rows that hold the bad ids."""
 
-import itertools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
-
 from safeops.diagnosis.sighting import Sighting
 from safeops.faults.owners import current
+from safeops.patch.training.excerpts import excerpts
 
-# Whose index can be a column of the data. Others get theirs from a computation, and a match would be chance.
-_READ_FROM_DATA = ("embedding", "embedding_bag", "nll_loss", "one_hot", "multi_margin_loss", "gather", "index")
-_NEIGHBOURS = 32
+_SECONDS_FOR_MORE_ROWS = 10
 _PATIENCE_SECONDS = 60  # The other ranks are waiting in a collective.
 
 
@@ -49,40 +45,14 @@ class Position:
             return None
         if sighting.operand != "index":
             return None
-        wanted = self._tokens_at_position(sighting)
-        if wanted is None and sighting.op not in _READ_FROM_DATA:
-            return None
         dataset = self._dataset if is_arrow_dataset(self._dataset) else _Hurried(self._dataset)
-        rows = find_rows(dataset, *wanted or ([int(value) for value in sighting.around], sighting.around_at))
+        rows: set[int] = set()
+        for around, at in excerpts(sighting, self.batches):
+            rows.update(find_rows(dataset, around, at))
+            if time.monotonic() - began > _SECONDS_FOR_MORE_ROWS:
+                break
         self._searched += time.monotonic() - began
-        return rows or None
-
-    def _tokens_at_position(self, sighting: Sighting) -> tuple[list[int], int] | None:
-        """If the bad index is a position: it is in no dataset, but the tokens of the row that reaches it are."""
-        if sighting.op == "nll_loss" or not _counts_up(sighting.around):
-            return None
-        at = sighting.position
-        batches = [
-            batch
-            for batch in self.batches
-            if isinstance(batch, Mapping)
-            and isinstance(ids := batch.get("input_ids"), Tensor)
-            and ids.shape[1:] == sighting.shape[-1:]
-        ]
-        every_ids = [batch["input_ids"] for batch in batches]
-        if not batches or any(ids.shape == sighting.shape and ids[at] == sighting.value for ids in every_ids):
-            return None
-        ids, mask = batches[-1]["input_ids"], batches[-1].get("attention_mask")
-        row, column = at[0], at[-1]
-        if ids.shape != sighting.shape:  # The rows share their positions, and the longest sets how many.
-            row = int(mask.sum(1).argmax()) if isinstance(mask, Tensor) and mask.shape == ids.shape else 0
-        start = max(0, column - _NEIGHBOURS)
-        return ids[row, start : column + _NEIGHBOURS].tolist(), column - start
-
-
-def _counts_up(values: Sequence[float]) -> bool:
-    steps = [after - before for before, after in itertools.pairwise(values)]
-    return 2 * steps.count(1) > len(steps) > 1
+        return sorted(rows) or None
 
 
 class _Hurried:

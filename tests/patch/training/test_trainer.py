@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import safeops
+from support.mistakes import tiny
 from support.models import VOCAB, llama
 from support.trainers import BAD, InOrder, logged, rows, trainer_for, without
 from support.training import assert_same, state_of, warnings_of_safeops
@@ -136,17 +137,31 @@ def test_a_bad_label_names_its_row(tmp_path, patched, deferred):
     assert (caught.value.op, caught.value.step, caught.value.dataset_rows) == ("nll_loss", 3, [5])
 
 
-def test_a_row_that_outruns_the_positions_is_named(tmp_path, patched, timing):
+def test_every_bad_row_of_a_batch_is_named(tmp_path, patched, timing):
+    with pytest.raises(safeops.IndexOutOfRangeError) as caught:
+        trainer_for(tmp_path, rows(8, bad=[5, 7]), per_device_train_batch_size=4).train()
+    assert (caught.value.rows, caught.value.dataset_rows) == ([1, 3], [5, 7])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("too_long", ["prompt", "source", "target"])
+def test_a_row_that_outruns_the_positions_is_named(tmp_path, patched, timing, side, masked, too_long):
     def padded(features):
         lists = [torch.tensor(row["input_ids"]) for row in features]
-        ids = torch.nn.utils.rnn.pad_sequence(lists, batch_first=True)
-        return {"input_ids": ids, "labels": ids, "attention_mask": (ids != 0).long()}
+        ids = torch.nn.utils.rnn.pad_sequence(lists, batch_first=True, padding_side=side)
+        short = ids.new_ones(len(ids), 3)
+        inputs = short if too_long == "target" else ids
+        labels = short if too_long == "source" else ids.masked_fill(ids == 0, -100)
+        return {"input_ids": inputs, "labels": labels} | ({"attention_mask": (inputs != 0).long()} if masked else {})
 
-    config = transformers.GPT2Config(vocab_size=VOCAB, n_positions=10, n_embd=8, n_layer=1, n_head=1)
-    data = [*rows(3), *rows(1, length=14), *rows(2)]
-    with pytest.raises(safeops.IndexOutOfRangeError) as caught:
-        trainer_for(tmp_path, data, model=transformers.GPT2LMHeadModel(config), given={"data_collator": padded}).train()
-    assert (caught.value.value, caught.value.dataset_rows) == (10, [3])
+    model = tiny(
+        "GPT2LMHeadModel" if too_long == "prompt" else "BartForConditionalGeneration", "cpu", max_position_embeddings=10
+    )
+    data = [*rows(3), {"input_ids": list(range(VOCAB - 1, VOCAB - 15, -1))}, *rows(2)]
+    with pytest.raises(safeops.IndexOutOfRangeError, match="position") as caught:
+        trainer_for(tmp_path, data, model=model, given={"data_collator": padded}).train()
+    assert caught.value.dataset_rows == [3]
 
 
 def test_ids_that_count_up_are_not_taken_for_positions(tmp_path, patched, deferred):
