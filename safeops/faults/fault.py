@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -41,6 +41,8 @@ class Fault:
     rank: int | None = None
     dataset_rows: list[int] | None = None
     serials: tuple[int, ...] = ()  # Of the modules that were running, in the process that made it.
+    batch: int = -1  # Alike for the faults of one call of a model, where the patch layer sees those.
+    knock_ons: set[object] = field(default_factory=set, compare=False)  # The places where it was met again.
 
     def covers(self, value: float) -> bool:
         """Whether this could be one of the fault's bad values, met again further on."""

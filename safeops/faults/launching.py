@@ -164,4 +164,7 @@ def _watch_in_backward(number: int) -> tuple[Ledger, int] | None:
     owner = current()
     if owner.parent is None:  # Outside a scope, this may be autograd's own thread.
         owner = (_forwards_owner() or owner).nearest_open()
-    return owner.ledgers[1], number | sites.TRAINING | sites.IN_BACKWARD
+    # Only the graph of a forward that has been reported can echo its fault.
+    taint, node = owner.strand.taint, torch._C._current_autograd_node()
+    is_later = taint is not None and node is not None and node._sequence_nr() >= taint.later_nodes
+    return owner.ledgers[1], number & ~sites.IN_BACKWARD | sites.TRAINING | (0 if is_later else sites.IN_BACKWARD)

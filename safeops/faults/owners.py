@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 from safeops._native import Ledger
@@ -28,6 +29,7 @@ class Strand:
         self.feeding = False  # Its training loop is making a step's gradients, so even a no_grad block feeds them.
         self.owes_error = False  # A fault was only printed, for the ranks to raise together.
         self.trains = False  # It has made a checked launch with gradients on.
+        self.batch_starts: deque[int] = deque(maxlen=256)  # The last launch before each outermost call of a model.
         self.finished = False
         strands.add(self)
 
@@ -39,6 +41,7 @@ class Owner:
         "differentiating",
         "generation",
         "held",
+        "in_model",
         "labels",
         "ledgers",
         "parent",
@@ -58,6 +61,7 @@ class Owner:
         self.generation: Mapping[str, object] | None = parent.generation if parent else None
         # Inside a model's forward with gradients on, where even a no_grad block feeds the step.
         self.differentiating: bool = parent.differentiating if parent else False
+        self.in_model: bool = parent.in_model if parent else False
         self.labels: object = None  # The patch layer's note of the labels that the running model was given.
         owners.add(self)
 
@@ -87,6 +91,8 @@ class Owner:
         if (self.strand.feeding and not self.strict) or any(record["site"] & TRAINING for record in records):
             first["site"] |= TRAINING
         fault = read_fault(first, progress=self.strand.progress, generation=self.generation)
+        starts = tuple(self.strand.batch_starts)
+        fault = replace(fault, batch=max((start for start in starts if start < first["sequence"]), default=-1))
         if fault.sighting.training:
             self.strand.taint = Taint(fault, after=self.strand.taint)
         return fault

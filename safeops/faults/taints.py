@@ -65,6 +65,8 @@ class Taint:
         # Until the error is raised or a step is dropped, backward may be yet to come, so zero_grad() proves nothing.
         self.open: bool = True
         self.faults: int = after.faults + 1 if after and after.open else 1
+        # Autograd nodes from this number on were made after the fault.
+        self.later_nodes: int = vars(torch.autograd)["_get_sequence_nr"]()
         self.counted = False  # Towards max_skips.
         self.agreed = False  # Every rank knows of it.
         # For each optimizer that has to drop a step, whether zero_grad() lets it off.
@@ -129,11 +131,11 @@ class Taint:
 
     def _let_off_the_unreached(self) -> None:
         for other in list(self._owing):
-            if _is_used_elsewhere(other):
-                self._owing[other] = not trains_modules(other, self.fault.serials)
-            elif any(parameter.grad is not None for parameter in parameters_of(other)):
+            if trains_modules(other, self.fault.serials):
+                self._owing[other] = False  # Its gradients may be an earlier batch's, with this one's yet to come.
+            elif _is_used_elsewhere(other) or any(parameter.grad is not None for parameter in parameters_of(other)):
                 self._owing[other] = True
-            elif not trains_modules(other, self.fault.serials):
+            else:
                 del self._owing[other]
 
     def gradients_zeroed(self, parameters: Iterable[torch.Tensor]) -> None:

@@ -1,5 +1,6 @@
 """What becomes of a fault once it is taken: it is raised, or it is a warning and the run goes on."""
 
+import math
 import traceback
 from typing import NoReturn
 
@@ -112,9 +113,16 @@ def _skip(owner: Owner, fault: Fault) -> None:
 
 
 def is_knock_on(fault: Fault, earlier: Fault | None) -> bool:
-    """The same mistake further down the same batch: the id as a label, or the positions in the next layer."""
-    if earlier is None:
+    """The same mistake further down the same batch. A batch passes a place once: a second time there, it is news."""
+    place = fault.sighting.op, fault.sighting.operand, fault.module, fault.sighting.inner
+    if earlier is None or place in earlier.knock_ons or not _looks_alike(fault, earlier):
         return False
+    earlier.knock_ons.add(place)
+    return True
+
+
+def _looks_alike(fault: Fault, earlier: Fault) -> bool:
+    """The id as a label, the positions in the next layer, or the labels in the next line of a loss."""
     new, old = fault.sighting, earlier.sighting
     if new.op == old.op and new.operand != old.operand:
         return new.user == old.user
@@ -122,4 +130,6 @@ def is_knock_on(fault: Fault, earlier: Fault | None) -> bool:
         return False
     if new.op == old.op:
         return fault.module != earlier.module and new.around == old.around
-    return new.op == "nll_loss" or (fault.module is not None and earlier.module is not None)
+    in_a_model = fault.module is not None and earlier.module is not None
+    same_operand = (new.offenders, math.prod(new.shape)) == (old.offenders, math.prod(old.shape))
+    return fault.batch == earlier.batch and (new.op == "nll_loss" or in_a_model or same_operand)

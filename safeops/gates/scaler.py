@@ -9,10 +9,11 @@ from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
 from safeops.faults.errors import SafeOpsError
+from safeops.faults.taints import parameters_of
 from safeops.faults.verdicts import is_distributed
 from safeops.gates.optimizers import follow
 from safeops.gates.replacing import replace, wrapping
-from safeops.gates.steps import decide, decided, passing_the_hook
+from safeops.gates.steps import decide, decided, doomed, drop_gradients, passing_the_hook
 
 _DROPPED = "dropped_by_safeops"  # Among the scaler's own notes on an optimizer, which last until update().
 _interrupted: WeakSet[GradScaler] = WeakSet()
@@ -35,7 +36,12 @@ def _is_dropped(scaler: GradScaler, optimizer: Optimizer) -> bool:
 
 def _unscale(original: Callable[..., None], scaler: GradScaler, optimizer: Optimizer) -> None:
     if scaler.is_enabled() and isinstance(optimizer, Optimizer) and optimizer not in decided:
-        _is_dropped(scaler, optimizer)
+        held = [(one, one.grad) for one in parameters_of(optimizer) if one.grad is not None]
+        if _is_dropped(scaler, optimizer):
+            # What follows, such as clipping by value, counts on there being gradients.
+            for parameter, gradient in held:
+                parameter.grad = gradient.detach().zero_()
+            doomed.add(optimizer)
     original(scaler, optimizer)
 
 
@@ -45,6 +51,7 @@ def _step(original: Callable[..., Any], scaler: GradScaler, optimizer: Optimizer
     dropped = _is_dropped(scaler, optimizer)
     follow(optimizer).done += 1
     if dropped:
+        drop_gradients(optimizer)
         scaler._per_optimizer_states[id(optimizer)]["stage"] = OptState.STEPPED
         return None
     with passing_the_hook(optimizer):
@@ -53,6 +60,8 @@ def _step(original: Callable[..., Any], scaler: GradScaler, optimizer: Optimizer
 
 def _update(original: Callable[..., None], scaler: GradScaler, new_scale: Any = None) -> None:
     states = scaler._per_optimizer_states if scaler.is_enabled() else {}
+    for unstepped in [optimizer for optimizer in doomed if id(optimizer) in states]:
+        drop_gradients(unstepped)
     all_dropped = all(state.get(_DROPPED) for state in states.values()) if states else scaler in _interrupted
     _interrupted.discard(scaler)
     if all_dropped and new_scale is None:  # A dropped step says nothing about the scale.

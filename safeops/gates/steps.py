@@ -37,6 +37,8 @@ _CAUGHT = "this optimizer step is dropped: a fault was caught earlier in it, and
 
 # Optimizers whose step in progress a wrapper has decided already, so that their own hook lets it pass.
 decided: WeakSet[Any] = WeakSet()
+# Optimizers whose step was dropped ahead of time, and which hold gradients of zeros until it comes.
+doomed: WeakSet[Any] = WeakSet()
 # Whether each optimizer's latest step was dropped.
 outcomes: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 # Optimizers that have dropped a step, for whoever has to know and will take them out again.
@@ -73,11 +75,21 @@ def passing_the_hook(optimizer: Any) -> Iterator[None]:
         decided.difference_update(members)
 
 
+def drop_gradients(optimizer: Any) -> None:
+    doomed.discard(optimizer)
+    for member in family(optimizer):
+        for parameter in parameters_of(member):
+            parameter.grad = None  # Zeros would still move the weights, by momentum and decay.
+
+
 @untraced
 def decide(optimizer: Optimizer, groups: ranks.Groups | None = None, *, keep_gradients: bool = False) -> bool:
     """Returns whether the step is dropped, and then its gradients are None. They also are if this raises for it."""
     if is_capturing():
         return False
+    if optimizer in doomed:
+        drop_gradients(optimizer)
+        return True
     owner, members = current(), family(optimizer)
     outcomes.update(dict.fromkeys(members, False))
     if groups is None:
@@ -99,9 +111,8 @@ def decide(optimizer: Optimizer, groups: ranks.Groups | None = None, *, keep_gra
 
     outcomes.update(dict.fromkeys(members, True))
     lately_dropped.update(members)
-    for member in () if keep_gradients else members:
-        for parameter in parameters_of(member):
-            parameter.grad = None  # Zeros would still move the weights, by momentum and decay.
+    if not keep_gradients:
+        drop_gradients(optimizer)
     if taint is None:  # Another rank's gradients are in this rank's other optimizers too.
         taint = owner.strand.taint = Taint(replace(ruling.fault, serials=()))
     taint.agreed = taint.agreed or bool(groups)

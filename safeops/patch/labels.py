@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from safeops._native import latest_launch
 from safeops.faults.owners import current
 from safeops.faults.places import traced_module
 from safeops.faults.sites import QUIET, variant
@@ -103,12 +104,16 @@ def watching_labels(original: Callable[..., Any], self: nn.Module, *args: Any, *
     if torch.compiler.is_dynamo_compiling():
         return _traced_call(original, self, args, kwargs)
     owner = current()
-    before = owner.differentiating, owner.labels
-    owner.differentiating = torch.is_grad_enabled()
+    before = owner.differentiating, owner.labels, owner.in_model
+    if not owner.in_model:
+        owner.strand.batch_starts.append(latest_launch())
+    owner.differentiating, owner.in_model = torch.is_grad_enabled(), True
     model_calls.begun += 1
     try:
-        name = _labels_name(kwargs) if before[1] is None else None
-        if name is None:
+        name = _labels_name(kwargs)
+        if name is not None and isinstance(outer := before[1], _Running) and kwargs[name].shape[0] == outer.shape[0]:
+            outer.shape = kwargs[name].shape  # Prompt tuning passes longer labels on.
+        if name is None or before[1] is not None:
             return original(self, *args, **kwargs)
         causal, shifted, classes = _reading_of(self, name)
         running = owner.labels = _Running(kwargs[name].shape, shifted)
@@ -118,7 +123,7 @@ def watching_labels(original: Callable[..., Any], self: nn.Module, *args: Any, *
         _report_labels(self, kwargs, name, classes, causal, running.met_stock_loss)
         return result
     finally:
-        owner.differentiating, owner.labels = before
+        owner.differentiating, owner.labels, owner.in_model = before
 
 
 def _traced_call(original: Callable[..., Any], self: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> Any:

@@ -64,3 +64,26 @@ def test_a_disabled_scaler_leaves_the_step_to_the_optimizers_gate(deferred):
         scaler.step(optimizer)
         scaler.update()
     assert_same(state_of(model), state_of(Net()))
+
+
+@pytest.mark.parametrize("stepper", ["the scaler", "the optimizer", "nobody"])
+def test_code_after_unscale_finds_gradients_in_a_dropped_step(deferred, stepper):
+    def run(steps, bad=None):
+        model, scaler = Net(), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.AdamW(model.parameters())
+        for step in steps:
+            optimizer.zero_grad()
+            scaler.scale(model(batch(step, step == bad))).backward()
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_value_(model.parameters(), 0.1)
+            assert (model.head.weight.grad.norm() == 0) == (step == bad)
+            if stepper == "the optimizer":
+                optimizer.step()
+            elif stepper == "the scaler" or step != bad:
+                scaler.step(optimizer)
+            scaler.update()
+        return state_of(model, scaler, optimizer)
+
+    expected = run([0, 2])
+    with safeops.patch_torch(), safeops.configure(on_fault="skip"):
+        assert_same(run(range(3), bad=1), expected)

@@ -1,6 +1,7 @@
 """on_fault="skip" in a plain loop: the run equals stock's without the steps that a fault fed."""
 
 import functools
+import gc
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -184,6 +185,7 @@ def test_faults_are_limited_even_if_the_optimizer_never_steps(skipping, deferred
 
 
 def test_an_optimizer_made_after_the_fault_drops_its_gradients_and_says_so(skipping, timing):
+    gc.collect()  # With another test's optimizer alive, the fault's own warning would have said it.
     model = Net()
     model(batch(0, bad=True)).backward()
     model.head.bias.tolist()
@@ -230,3 +232,20 @@ def test_check_still_raises(skipping, timing):
     Net()(batch(0, bad=True)).item()
     with pytest.raises(safeops.IndexOutOfRangeError):
         safeops.check()
+
+
+def test_a_generator_that_zeroes_its_gradients_after_its_critics_step_drops_its_own(skipping, timing):
+    def run(steps, bad=None):
+        model = Net()
+        generator, critic = (optim.AdamW(part.parameters()) for part in (model.table, model.head))
+        for number in steps:
+            critic.zero_grad()
+            fake = model.table(batch(number, number == bad))
+            model.head(fake.detach()).mean().backward()
+            critic.step()
+            generator.zero_grad()
+            model.head(fake).square().mean().backward()
+            generator.step()
+        return state_of(model, generator, critic)
+
+    assert_same(run(range(3), bad=1), run([0, 2]))

@@ -1,3 +1,4 @@
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -86,3 +87,10 @@ def test_skipping_warns_once_for_one_mistake(device, timing):
     with safeops.configure(on_fault="skip"), pytest.warns(RuntimeWarning) as warned:
         model(ids, labels=ids).loss.item()
     assert len(warned) == 1
+
+
+def test_a_bad_label_keeps_its_row_under_prompt_tuning(device, timing):
+    model = peft.get_peft_model(llama(device), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4))
+    ids = token_ids(device)
+    error = caught(lambda: model(input_ids=ids, labels=with_entry(ids, (1, 3), -1)))
+    assert (error.rows, error.position) == ([1], (1, 4 + 3))
