@@ -32,7 +32,7 @@ class Call {
     Origin& origin = sink.origin;
     origin.site = py::handle(PyTuple_GET_ITEM(watch.ptr(), 1)).cast<int32_t>();
     origin.flags = int32_t(operand.dtype);
-    origin.low = low, origin.high = high, origin.ignore = low, origin.detail = detail;
+    origin.low = low, origin.high = high, origin.ignore = INT64_MIN, origin.detail = detail;
     origin.rank = lesser<int32_t>(operand.rank, kMaxRank);
     for (int axis = 0; axis < operand.rank; ++axis) {
       int64_t& size = origin.shape[lesser(axis, kMaxRank - 1)];

@@ -23,7 +23,7 @@ struct Origin {
   int32_t modules[kModules];  // Serial numbers, innermost first; 0 for none.
   int32_t rank, device;
   int64_t shape[kMaxRank];
-  int64_t low, high, ignore, detail;
+  int64_t low, high, ignore, detail;  // `ignore` is the least int64 where nothing is ignored.
 };
 
 // Values are int64, or the bits of a double where `real` is set.

@@ -101,7 +101,7 @@ def _problem(case: _Case, device: str) -> str | None:
     values = torch.randint(-2, 3, (_ROWS, 16), generator=generator)
     try:
         ids = ids.to(device)
-        with safeops.configure(on_fault="raise", timing="deferred"):
+        with safeops.configure(on_fault="raise", timing="deferred", log=None):
             # A width that 128-bit accesses divide and one that they do not.
             for table in (values.to(device, torch.float32), values[:, :6].to(device, torch.float16).contiguous()):
                 if not _agrees(case, table, ids):

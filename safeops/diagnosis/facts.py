@@ -27,6 +27,8 @@ class ModelFacts:
     resizable: str | None = "model"  # What to call resize_token_embeddings on; None if nothing resizes this table.
     resize_method: str = "resize_token_embeddings"
     virtual_tokens: int = 0  # Put before the input by prompt or prefix tuning.
+    token_table: str = ""  # The input embedding table's own name, such as "wte".
+    adapts_table: bool = False  # That table is one of LoRA's targets.
     token_rows: int | None = None  # Of the input embedding table.
 
 

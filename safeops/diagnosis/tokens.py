@@ -27,6 +27,13 @@ def added_token(facts: Facts) -> Advice | None:
     if rival and not is_models_own(facts, tokenizer):
         cause = f"likely {cause}; or the ids come from {_described(rival)}, which does not belong to this model"
     rows = "len(tokenizer)" if tokenizer.length == tokenizer.size else str(tokenizer.size)
+    ours, its = (name.rstrip("/").rpartition("/")[2] for name in (facts.config.checkpoint, tokenizer.checkpoint))
+    if ours and its and ours.lower() != its.lower():
+        return Advice(
+            f"likely {cause.removeprefix('likely ')}. But the tokenizer is from {quoted(tokenizer.checkpoint)} and the "
+            f"model from {quoted(facts.config.checkpoint)}, so it may be another model's",
+            f"if it is this model's tokenizer with tokens added: {resize(facts, rows)}. If not, {_load_own(facts)}",
+        )
     return Advice(cause, resize(facts, rows))
 
 

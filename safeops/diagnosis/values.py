@@ -135,6 +135,12 @@ def rounded_probability(facts: Facts) -> Advice | None:
 def bad_bce_target(facts: Facts) -> Advice | None:
     if facts.sighting.op != _BCE or facts.sighting.detail != _TARGET:
         return None
+    seen = facts.sighting
+    if seen.least == seen.greatest == -1 and {seen.least_valid, seen.greatest_valid} <= {1, None}:
+        return Advice(
+            "the target holds only -1 and 1: likely the classes are signs, and BCE takes 0 and 1",
+            "target = (target + 1) / 2; if -1 marks a missing label, leave those entries out instead",
+        )
     return Advice(
         "the target likely holds class numbers, a 0/255 mask, or a marker for missing labels (BCE has no ignore_index)",
         "scale the target to 0 to 1 (mask / 255), and leave unlabelled entries out of both input and target; "

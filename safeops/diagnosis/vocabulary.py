@@ -60,7 +60,13 @@ def resize(facts: Facts, rows: str = "len(tokenizer)") -> str:
     # Prompt tuning has no option to train a row.
     if facts.model.virtual_tokens or re.search(r"\.(modules_to_save|original_module)\b", facts.module.name):
         return f"{call} before adding the adapter"
-    table = facts.own_name if facts.sighting.op == "embedding" and facts.own_name else "embed_tokens"
+    looked_up = facts.own_name if facts.sighting.op == "embedding" else ""
+    table = looked_up or facts.model.token_table or "embed_tokens"
+    if facts.model.adapts_table:  # PEFT refuses trainable_token_indices on one of its targets.
+        return (
+            f"{call} before adding the adapter. The new rows stay frozen but for the table's low-rank update: to train "
+            f'them whole, move the table from target_modules to modules_to_save=["{table}"]'
+        )
     return (
         f"{call} before adding the adapter. Under {facts.model.adapter} the new rows stay frozen unless you make them "
         f"trainable: trainable_token_indices=list(range({facts.high}, {rows})) in the adapter's config, or "

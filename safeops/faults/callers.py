@@ -6,11 +6,12 @@ import itertools
 import linecache
 import os
 import re
+import sys
 import sysconfig
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
-from types import CodeType
+from types import CodeType, FrameType
 
 import torch
 
@@ -73,6 +74,14 @@ def _enrol(module: torch.nn.Module) -> int:
     modules[serial] = weakref.ref(module, forget)
     serials[address] = serial
     return serial
+
+
+def calling_frames() -> Iterator[FrameType]:
+    """From the caller of the function that asks, outwards."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def serial_of(module: torch.nn.Module) -> int:

@@ -16,6 +16,10 @@ from safeops.faults.places import with_traced_modules
 from safeops.faults.records import Record, sighting_of, site_of
 
 _SHOWN_ROWS = 10
+_MODEL_IS_GONE = (
+    "The model was freed before this report, so the advice is a guess that lacks its config and offsets; "
+    'timing="immediate" has them'
+)
 
 
 class Progress(Protocol):
@@ -139,6 +143,8 @@ def read_fault(record: Record, *, progress: Progress | None, generation: Mapping
         with suppress(Exception):  # A dataset can raise anything, and the report matters more.
             rows = progress.dataset_rows(sighting)
     words = found.diagnosis
+    if any(record["modules"]) and not modules:
+        words = replace(words, cause=f"{words.cause}. {_MODEL_IS_GONE}")
     return Fault(
         sighting,
         words.headline,

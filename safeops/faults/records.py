@@ -45,7 +45,7 @@ def sighting_of(record: Record) -> Sighting:
         rows=record["rows"] if shape and record["row_count"] == len(record["rows"]) else None,
         dtype=_DTYPES[record["dtype"]],
         device="cpu" if record["device"] < 0 else f"cuda:{record['device']}",
-        ignore=record["ignore"] if site.operand == "index" and record["ignore"] != low else None,
+        ignore=record["ignore"] if site.operand == "index" and record["ignore"] >= -UNBOUNDED else None,
         detail=record["detail"] if site.detail is None else site.detail,
         remark=site.remark,
         offenders=record["values"],

@@ -10,7 +10,10 @@ from torch.optim import Optimizer
 
 from safeops.faults.callers import modules_numbered
 from safeops.faults.fault import Fault
+from safeops.faults.graphs import has_node_before, next_node_number
 from safeops.faults.notices import tallies
+
+_MOST_SEARCHES = 16  # Each walks a whole graph, and after so many the faulty one is gone.
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
@@ -46,10 +49,6 @@ def note_use(optimizer: Optimizer) -> None:
     _users.update(dict.fromkeys(family(optimizer), threading.get_ident()))
 
 
-def _is_used_elsewhere(optimizer: Optimizer) -> bool:
-    return _users.get(optimizer) not in (None, threading.get_ident())
-
-
 def live_optimizers() -> list[Optimizer]:
     from safeops.faults.evidence.census import Census
 
@@ -66,7 +65,10 @@ class Taint:
         self.open: bool = True
         self.faults: int = after.faults + 1 if after and after.open else 1
         # Autograd nodes from this number on were made after the fault.
-        self.later_nodes: int = vars(torch.autograd)["_get_sequence_nr"]()
+        self.later_nodes = next_node_number()
+        self._dropping_thread: int | None = None  # Until the other optimizers have been looked at.
+        self._reachable: WeakSet[Optimizer] = WeakSet()
+        self._searches = 0
         self.counted = False  # Towards max_skips.
         self.agreed = False  # Every rank knows of it.
         # For each optimizer that has to drop a step, whether zero_grad() lets it off.
@@ -86,7 +88,7 @@ class Taint:
 
     def was_raised(self) -> None:
         """The caller knows, and can throw the gradients away."""
-        self.open = False
+        self.open, self._dropping_thread = False, None
         self._owing.update(dict.fromkeys(self._owing, True))
         for module in modules_numbered(self.fault.serials):
             self._soiled.update({id(one): one for one in module.parameters() if one.grad is not None})
@@ -111,6 +113,7 @@ class Taint:
 
     def release(self, optimizer: Optimizer) -> bool:
         """Returns whether it still owed a step."""
+        self._reachable.difference_update(family(optimizer))
         owing = [member for member in family(optimizer) if member in self._owing]
         for member in owing:
             del self._owing[member]
@@ -119,24 +122,37 @@ class Taint:
         return bool(owing)
 
     def was_dropped_by(self, optimizer: Optimizer, *, mid_backward: bool) -> None:
-        """Other optimizers still owe a step if they hold gradients, or if a later backward can reach their modules."""
         self.release(optimizer)
-        if not self.open:
-            return
-        self.open = False
-        if mid_backward:  # Any of the others may be about to get its gradients.
-            torch.autograd.Variable._execution_engine.queue_callback(self._let_off_the_unreached)
-        else:
-            self._let_off_the_unreached()
+        if self.open:
+            self.open, self._dropping_thread = False, threading.get_ident()
+            if not mid_backward:  # There, any of the others may be about to get its gradients.
+                self._let_off_the_others()
 
-    def _let_off_the_unreached(self) -> None:
+    def _let_off_the_others(self) -> None:
+        """They still owe a step if they hold gradients. Those that train the faulty modules are watched."""
+        thread, self._dropping_thread = self._dropping_thread, None
+        self.later_nodes = next_node_number()
         for other in list(self._owing):
             if trains_modules(other, self.fault.serials):
-                self._owing[other] = False  # Its gradients may be an earlier batch's, with this one's yet to come.
-            elif _is_used_elsewhere(other) or any(parameter.grad is not None for parameter in parameters_of(other)):
+                self._reachable.add(other)
+            elsewhere = _users.get(other) not in (None, thread)
+            if elsewhere or any(parameter.grad is not None for parameter in parameters_of(other)):
                 self._owing[other] = True
             else:
                 del self._owing[other]
+
+    def backward_begins(self, roots: Iterable[Any]) -> None:
+        """A generator's backward comes after its critic's step, and may run through the faulty forward."""
+        if self._reachable and self._searches < _MOST_SEARCHES:
+            self._searches += 1
+            if has_node_before(self.later_nodes, roots):
+                self._owing.update(dict.fromkeys(self._reachable, False))
+                self._reachable.clear()
+
+    def backward_ended(self) -> None:
+        self.later_nodes = min(self.later_nodes, next_node_number())
+        if self._dropping_thread is not None:
+            self._let_off_the_others()
 
     def gradients_zeroed(self, parameters: Iterable[torch.Tensor]) -> None:
         if not (self._owing or self._soiled):

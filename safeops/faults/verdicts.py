@@ -10,7 +10,7 @@ from safeops.faults.callers import modules_numbered
 from safeops.faults.fault import Fault
 from safeops.faults.log import log_fault
 from safeops.faults.notices import tallies, tell, warn_of_skip
-from safeops.faults.owners import Owner
+from safeops.faults.owners import Owner, current
 from safeops.faults.settings import settings
 from safeops.faults.taints import live_optimizers, trains_modules
 
@@ -113,12 +113,18 @@ def _skip(owner: Owner, fault: Fault) -> None:
 
 
 def is_knock_on(fault: Fault, earlier: Fault | None) -> bool:
-    """The same mistake further down the same batch. A batch passes a place once: a second time there, it is news."""
-    place = fault.sighting.op, fault.sighting.operand, fault.module, fault.sighting.inner
-    if earlier is None or place in earlier.knock_ons or not _looks_alike(fault, earlier):
+    """The same mistake further down the same batch."""
+    if earlier is None or not _looks_alike(fault, earlier):
         return False
+    taint = current().strand.taint
+    same_call = earlier.module is not None and fault.batch == earlier.batch >= 0
+    if same_call or (taint is not None and taint.open and taint.has_optimizers()):
+        return True
+    # Neither a model's call nor a step will end this batch. A second time at one place is likely the next one.
+    place = fault.sighting.op, fault.sighting.operand, fault.module, fault.sighting.inner
+    is_first = place not in earlier.knock_ons
     earlier.knock_ons.add(place)
-    return True
+    return is_first
 
 
 def _looks_alike(fault: Fault, earlier: Fault) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from safeops import _native
+from safeops.faults.backward import running_backward
 from safeops.faults.captures import is_capturing, note_replay
-from safeops.faults.launching import running_backward
 from safeops.faults.owners import current, forget_steps, strands
 from safeops.gates import host_reads, optimizers, scaler
 from safeops.gates.passing import gate

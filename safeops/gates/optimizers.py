@@ -14,9 +14,9 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from safeops.diagnosis.sighting import Sighting
+from safeops.faults.backward import as_the_forwards_owner
 from safeops.faults.captures import is_capturing
 from safeops.faults.errors import SafeOpsError
-from safeops.faults.launching import as_the_forwards_owner
 from safeops.faults.owners import Strand, current, strands
 from safeops.faults.taints import family, known, note_use, parameters_of
 from safeops.gates import ranks

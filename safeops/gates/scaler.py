@@ -9,11 +9,11 @@ from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
 from safeops.faults.errors import SafeOpsError
-from safeops.faults.taints import parameters_of
+from safeops.faults.taints import family, parameters_of
 from safeops.faults.verdicts import is_distributed
 from safeops.gates.optimizers import follow
 from safeops.gates.replacing import replace, wrapping
-from safeops.gates.steps import decide, decided, doomed, drop_gradients, passing_the_hook
+from safeops.gates.steps import decide, decided, doomed, drop_gradients, passing_the_hook, was_dropped
 
 _DROPPED = "dropped_by_safeops"  # Among the scaler's own notes on an optimizer, which last until update().
 _interrupted: WeakSet[GradScaler] = WeakSet()
@@ -25,8 +25,10 @@ def _is_dropped(scaler: GradScaler, optimizer: Optimizer) -> bool:
     # Looking again finds a fault made since unscale_(), but ranks agree only once a step.
     if _DROPPED not in state or not (state[_DROPPED] or is_distributed()):
         try:
-            state[_DROPPED] = decide(optimizer)
+            state[_DROPPED] = decide(optimizer, keep_gradients=True)
         except SafeOpsError:
+            if was_dropped(optimizer):
+                drop_gradients(optimizer)
             steps.done += 1
             scaler._per_optimizer_states.clear()  # The caller may never reach update().
             _interrupted.add(scaler)
@@ -35,13 +37,13 @@ def _is_dropped(scaler: GradScaler, optimizer: Optimizer) -> bool:
 
 
 def _unscale(original: Callable[..., None], scaler: GradScaler, optimizer: Optimizer) -> None:
-    if scaler.is_enabled() and isinstance(optimizer, Optimizer) and optimizer not in decided:
-        held = [(one, one.grad) for one in parameters_of(optimizer) if one.grad is not None]
-        if _is_dropped(scaler, optimizer):
-            # What follows, such as clipping by value, counts on there being gradients.
-            for parameter, gradient in held:
-                parameter.grad = gradient.detach().zero_()
-            doomed.add(optimizer)
+    undecided = scaler.is_enabled() and isinstance(optimizer, Optimizer) and optimizer not in decided
+    if undecided and _is_dropped(scaler, optimizer):
+        # What follows, such as clipping by value, counts on there being gradients.
+        for parameter in parameters_of(optimizer):
+            if parameter.grad is not None:
+                parameter.grad.detach().zero_()
+        doomed.update(family(optimizer))
     original(scaler, optimizer)
 
 

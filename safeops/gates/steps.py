@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary, WeakSet
 from torch.optim import Optimizer
 
 from safeops.faults import endings
+from safeops.faults.backward import in_backward
 from safeops.faults.captures import is_capturing
 from safeops.faults.errors import SafeOpsError
 from safeops.faults.fault import Fault
-from safeops.faults.launching import in_backward
 from safeops.faults.log import log_fault
 from safeops.faults.notices import count_dropped_step, tallies, warn, warn_of_skip
 from safeops.faults.owners import Owner, Strand, current, owners
@@ -76,8 +76,8 @@ def passing_the_hook(optimizer: Any) -> Iterator[None]:
 
 
 def drop_gradients(optimizer: Any) -> None:
-    doomed.discard(optimizer)
     for member in family(optimizer):
+        doomed.discard(member)
         for parameter in parameters_of(member):
             parameter.grad = None  # Zeros would still move the weights, by momentum and decay.
 

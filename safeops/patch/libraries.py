@@ -27,7 +27,8 @@ def _wrap(make: Wrap, *paths: str) -> Install:
 
 # The module, what is no longer covered if it changes, and how to patch it.
 SAVING: tuple[tuple[str, str, Install], ...] = (
-    ("safetensors.torch", "the gate on saving safetensors", _wrap(gated, "save_file", "save")),
+    # Inside save_file and save, which callers may have imported by name already.
+    ("safetensors.torch", "the gate on saving safetensors", _wrap(gated, "serialize_file", "serialize")),
     ("torch.distributed.checkpoint", "the gate on distributed checkpoints", _wrap(gated, "save", "async_save")),
     ("torch.distributed.tensor.placement_types", "ids on vocabulary-parallel DTensors", sharding.install),
     ("accelerate.accelerator", "accelerate's scheduler and logs after a dropped step", accelerator.install),

@@ -16,6 +16,12 @@ def test_a_working_install_passes_and_every_op_is_tested(capsys):
     assert torch.__version__ in report
 
 
+def test_the_self_tests_faults_stay_out_of_the_users_log(tmp_path):
+    with safeops.configure(log=tmp_path / "faults.jsonl"):
+        assert main(["doctor"]) == 0
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_wrong_result_fails_under_the_ops_name(capsys, monkeypatch):
     real = safeops.embedding
     monkeypatch.setattr(safeops, "embedding", lambda ids, table: real(ids.flip(0), table))

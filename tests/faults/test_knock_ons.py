@@ -65,3 +65,12 @@ def test_a_later_backward_that_meets_the_same_value_is_reported(device, deferred
         with pytest.raises(safeops.IndexOutOfRangeError):
             safeops.check()
     optimizer.zero_grad()
+
+
+def test_a_loss_in_chunks_does_not_repeat_the_embeddings_report(device, tmp_path, timing):
+    table, ids = torch.nn.Embedding(5, 5).to(device), torch.tensor([9, 1] * 3, device=device)
+    optimizer, log = torch.optim.SGD(table.parameters()), tmp_path / "faults.jsonl"
+    with safeops.configure(on_fault="skip", log=log):
+        sum(map(F.cross_entropy, table(ids).chunk(3), ids.chunk(3))).backward()
+        optimizer.step()
+    assert len(log.read_text().splitlines()) == 1

@@ -87,3 +87,14 @@ def test_code_after_unscale_finds_gradients_in_a_dropped_step(deferred, stepper)
     expected = run([0, 2])
     with safeops.patch_torch(), safeops.configure(on_fault="skip"):
         assert_same(run(range(3), bad=1), expected)
+
+
+def test_the_inner_optimizer_drops_the_step_that_was_unscaled_through_its_wrapper(deferred):
+    model, scaler = Net(), torch.amp.GradScaler("cpu")
+    wrapper = torch.optim.Optimizer(model.parameters(), {})
+    wrapper.base_optimizer = torch.optim.AdamW(model.parameters())
+    with safeops.patch_torch(), safeops.configure(on_fault="skip"):
+        scaler.scale(model(batch(0, bad=True))).backward()
+        scaler.unscale_(wrapper)
+        wrapper.base_optimizer.step()
+    assert_same(state_of(model), state_of(Net()))

@@ -1,7 +1,6 @@
 """on_fault="skip" in a plain loop: the run equals stock's without the steps that a fault fed."""
 
 import functools
-import gc
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 from torch import optim
 
 import safeops
+from safeops.faults import taints
 from support.training import Net, assert_same, batch, state_of, warnings_of_safeops
 
 pytestmark = pytest.mark.filterwarnings("ignore:safeops")
@@ -184,8 +184,10 @@ def test_faults_are_limited_even_if_the_optimizer_never_steps(skipping, deferred
             model(batch(0, bad=True)).item()
 
 
-def test_an_optimizer_made_after_the_fault_drops_its_gradients_and_says_so(skipping, timing):
-    gc.collect()  # With another test's optimizer alive, the fault's own warning would have said it.
+def test_an_optimizer_made_after_the_fault_drops_its_gradients_and_says_so(skipping, timing, monkeypatch):
+    # Caches keep some of other tests' optimizers alive, and with any the fault's own warning would say it.
+    earlier, live = taints.live_optimizers(), taints.live_optimizers
+    monkeypatch.setattr(taints, "live_optimizers", lambda: [one for one in live() if one not in earlier])
     model = Net()
     model(batch(0, bad=True)).backward()
     model.head.bias.tolist()
@@ -249,3 +251,21 @@ def test_a_generator_that_zeroes_its_gradients_after_its_critics_step_drops_its_
         return state_of(model, generator, critic)
 
     assert_same(run(range(3), bad=1), run([0, 2]))
+
+
+@pytest.mark.parametrize("zeroes_first", [False, True])
+def test_an_optimizer_of_the_same_modules_keeps_its_own_good_batch(skipping, timing, zeroes_first):
+    def run(steps, bad=None):
+        model = Net()
+        tasks = [optim.AdamW(model.parameters()) for _ in range(2)]
+        for number in steps:
+            optimizer = tasks[number % 2]
+            if zeroes_first:
+                optimizer.zero_grad()
+            model(batch(number, number == bad)).backward()
+            optimizer.step()
+            if not zeroes_first:
+                optimizer.zero_grad()
+        return state_of(model, *tasks)
+
+    assert_same(run(range(5), bad=2), run([0, 1, 3, 4]))

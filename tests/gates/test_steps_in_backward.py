@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import safeops
 from support.training import Net, assert_same, batch, state_of
@@ -34,7 +36,7 @@ def _engine(request, monkeypatch):
         engine = torch.autograd.Variable._execution_engine
         hopping = SimpleNamespace(
             run_backward=lambda *args, **kwargs: on_a_native_thread(lambda: engine.run_backward(*args, **kwargs)),
-            queue_callback=engine.queue_callback,
+            is_checkpoint_valid=engine.is_checkpoint_valid,
         )
         monkeypatch.setattr(torch.autograd.Variable, "_execution_engine", hopping)
 
@@ -86,3 +88,28 @@ def test_a_model_that_the_bad_batch_never_reached_loses_no_step(device, deferred
         faulty(batch(0, True, device)).backward()
         other(batch(1, device=device)).backward()
     assert_same(state_of(other, *optimizers), train(device, [1])[0])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoints_own_backward_does_not_end_the_dropped_step(device, deferred, reentrant):
+    blocks = torch.nn.ModuleList(torch.nn.Linear(3, 3) for _ in range(3)).to(device)
+    before, hidden = state_of(blocks), torch.ones(1, 3, device=device, requires_grad=True)
+    with safeops.patch_torch(), safeops.configure(on_fault="skip"):
+        stepping_in_backward(blocks)
+        for block in blocks:
+            hidden = checkpoint(block, hidden, use_reentrant=reentrant)
+        (F.cross_entropy(hidden, torch.tensor([7], device=device)) + hidden.sum()).backward()
+    assert_same(state_of(blocks), before)
+
+
+def test_a_custom_backward_does_not_repeat_a_fault_that_a_hook_has_taken(device, deferred, tmp_path):
+    class Pick(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x[index])
+        backward = staticmethod(lambda ctx, grad: grad.new_zeros(4).index_add_(0, index, grad))
+
+    weights = torch.nn.ParameterList([torch.ones(4), torch.ones(2)]).to(device)
+    index, log = torch.tensor([0, 9], device=device), tmp_path / "faults.jsonl"
+    with safeops.patch_torch(), safeops.configure(on_fault="skip", log=log):
+        stepping_in_backward(weights)
+        (Pick.apply(weights[0]) * weights[1]).sum().backward()
+    assert len(log.read_text().splitlines()) == 1

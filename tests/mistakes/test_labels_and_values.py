@@ -150,3 +150,17 @@ def test_a_marker_in_one_hot_is_masked_when_the_classes_are_inferred(device):
 
 def test_an_empty_table_is_not_blamed_on_the_ids(device):
     assert "no rows" in fault(F.embedding, torch.tensor([9], device=device), torch.ones(0, 2, device=device)).cause
+
+
+@pytest.mark.parametrize("marker", [-100, -1, 255])
+def test_a_marker_is_relabelled_to_an_ignore_index_of_zero(marker, device):
+    logits, labels = torch.randn(3, 9, device=device), torch.tensor([1, 0, marker], device=device)
+    error = fault(F.cross_entropy, logits, labels, ignore_index=0)
+    follow(error, r"labels\[.*\] = -?\d+", labels=labels)
+    assert labels.tolist() == [1, 0, 0]
+
+
+def test_signs_as_bce_targets_are_mapped_and_not_left_out(device):
+    predicted, target = torch.rand(3, device=device), torch.tensor([1.0, -1, -1], device=device)
+    error = fault(F.binary_cross_entropy, predicted, target)
+    assert follow(error, r"target = [^;]+", target=target)["target"].tolist() == [1, 0, 0]

@@ -1,5 +1,7 @@
 """Sequences longer than a real model's positions. The length that is advised must be the longest that works."""
 
+import gc
+
 import peft
 import pytest
 import torch
@@ -95,3 +97,11 @@ def test_virtual_tokens_are_counted_in_the_advised_length(kind, device):
     longest = advised(error, "max_length")
     works(model, ids_of_length(longest, device))
     fault(model, ids_of_length(longest + 1, device))
+
+
+def test_advice_without_the_model_says_that_it_is_a_guess(device):
+    def encode():
+        tiny("RobertaModel", device, max_position_embeddings=POSITIONS)(ids_of_length(20, device))
+        gc.collect()
+
+    assert "freed before this report" in fault(encode).cause

@@ -174,3 +174,19 @@ def test_a_decoder_with_a_vocabulary_of_its_own_is_resized_with_its_head(device)
     resize = RESIZE.replace("resize_", "resize_decoder_")
     follow(fault(model, ids, decoder_input_ids=ids), resize, model=model, tokenizer=tokenizer)
     assert works(model, ids, decoder_input_ids=ids).logits.shape[-1] == ROWS + 1
+
+
+def test_added_tokens_of_another_checkpoints_tokenizer_get_no_plain_resize(device):
+    model, tokenizer = tiny("LlamaForCausalLM", device), with_pad_token()
+    model.config._name_or_path, tokenizer.name_or_path = "models/first", "models/second"
+    error = fault(model, padded(tokenizer, device))
+    assert error.cause.startswith("likely") and "'models/second'" in error.cause
+    assert error.fix.startswith("if ") and "from_pretrained('models/first')" in error.fix
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_under_lora_a_bad_label_names_the_models_own_table(device):
+    model = peft.get_peft_model(tiny("GPT2LMHeadModel", device), peft.LoraConfig(target_modules=["c_attn"]))
+    tokenizer = with_pad_token()
+    labels = padded(tokenizer, device)
+    assert 'modules_to_save=["wte"]' in fault(model, input_ids=labels.clamp(max=ROWS - 1), labels=labels).fix

@@ -4,9 +4,11 @@ import pickle
 import warnings
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors.torch import save_file
 from transformers import modeling_flash_attention_utils
 
 import safeops
@@ -95,16 +97,15 @@ def test_a_checkpoint_loads_without_safeops_and_the_patch_needs_no_earlier_impor
     assert torch.equal(model(token_ids("cpu")).logits, torch.load(tmp_path / "logits.pt"))
 
 
-@pytest.mark.parametrize("save", ["save_pretrained", "torch", "safetensors"])
+@pytest.mark.parametrize("save", ["save_pretrained", "torch", "safetensors", "imported before the patch"])
 def test_saving_is_a_gate_and_leaves_the_old_file_whole(device, patched, deferred, tmp_path, save):
-    import safetensors.torch
-
     model, file = llama(device), tmp_path / "model.safetensors"
     file.write_bytes(b"earlier")
     savers = {
         "save_pretrained": lambda: model.save_pretrained(tmp_path),
         "torch": lambda: torch.save(model.state_dict(), file),
         "safetensors": lambda: safetensors.torch.save_file(model.state_dict(), file),
+        "imported before the patch": lambda: save_file(model.state_dict(), file),
     }
     model.model.embed_tokens(torch.tensor([99], device=device))
     with pytest.raises(safeops.IndexOutOfRangeError):

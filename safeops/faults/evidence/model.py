@@ -26,6 +26,8 @@ def with_model(facts: Facts, lineage: Lineage, generation: Mapping[str, object] 
         resizable=None if resizer is None else _expression(lineage, resizer),
         resize_method=method,
         virtual_tokens=max((getattr(config, "num_virtual_tokens", None) or 0 for config in adapters), default=0),
+        token_table=_own_name(*tables[0]) if tables else "",
+        adapts_table=bool(tables) and bool(getattr(tables[0][1], "lora_embedding_A", None)),
         token_rows=_numbers(tables[0][1]).get("num_embeddings") if tables else None,
     )
     defaults = next(iter(_held(modules, "generation_config")), None)
@@ -86,6 +88,10 @@ def _input_table(owner: Any) -> nn.Module | None:
     return None
 
 
+def _own_name(owner: nn.Module, table: nn.Module) -> str:
+    return next((name for name, module in owner.named_modules() if module is table), "").rpartition(".")[2]
+
+
 def _is_running(table: nn.Module, modules: list[nn.Module]) -> bool:
     weight = vars(table)["_parameters"].get("weight")
     tied = weight is not None and vars(modules[-1])["_parameters"].get("weight") is weight
@@ -100,7 +106,8 @@ def _resizer(modules: list[Any], owners: list[Any]) -> tuple[nn.Module | None, s
         del able[0]
     for model in modules if able else ():
         if hasattr(type(model), "resize_decoder_token_embeddings") and model.get_decoder() is able[0]:
-            return model, "resize_decoder_token_embeddings"
+            shared = getattr(model.config, "share_encoder_decoder_embeddings", False)
+            return model, "resize_token_embeddings" if shared else "resize_decoder_token_embeddings"
     return next(iter(able), None), "resize_token_embeddings"
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Interpreter
 
-from safeops.faults.launching import in_backward
+from safeops.faults.backward import in_backward
 from safeops.faults.places import Place
 from safeops.faults.sites import QUIET, is_placed, variant
 from safeops.gates.replacing import replace, wrapping

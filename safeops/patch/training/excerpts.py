@@ -14,25 +14,32 @@ Excerpt = tuple[list[int], int]  # The ids, and where among them the fault is.
 _READ_FROM_DATA = ("embedding", "embedding_bag", "nll_loss", "one_hot", "multi_margin_loss", "gather", "index")
 _COLUMNS = ("input_ids", "decoder_input_ids", "labels")
 _NEIGHBOURS = 32
+_MOST_OFFSET = 2  # Of a position table, as in OPT and RoBERTa.
+_RUN = 8  # Positions count up to the bad one. Further out they may be padding's.
 _MOST_ROWS = 8  # Each costs a pass over the dataset.
 
 
 def excerpts(sighting: Sighting, batches: Sequence[Any]) -> Iterator[Excerpt]:
     """One for each bad row. `batches` are those that the fault may be from, oldest first."""
     as_wide = [
-        (ids, batch.get("attention_mask") if name == "input_ids" else None)
+        (name, batch)
         for name in _COLUMNS
-        for batch in reversed(batches)
+        for batch in batches
         if isinstance(batch, Mapping)
         and isinstance(ids := batch.get(name), Tensor)
         and ids.dim() == 2
         and ids.shape[1:] == sighting.shape[-1:]
     ]
-    source = next(
-        (ids for ids, _ in as_wide if ids.shape == sighting.shape and ids[sighting.position] == sighting.value), None
-    )
-    if source is None and as_wide and sighting.op != "nll_loss" and _counts_up(sighting.around):
-        yield from _too_long(sighting, *as_wide[0])
+    alike = (batch[name] for name, batch in as_wide if batch[name].shape == sighting.shape)
+    source = next((ids for ids in alike if ids[sighting.position] == sighting.value), None)
+    if (
+        source is None
+        and as_wide
+        and sighting.op != "nll_loss"
+        and _counts_up(sighting.around[: sighting.around_at + 1][-_RUN:])
+    ):
+        too_long = (_too_long(sighting, name, batch) for name, batch in as_wide if name == as_wide[0][0])
+        yield from itertools.islice(itertools.chain.from_iterable(too_long), _MOST_ROWS)
     elif sighting.op in _READ_FROM_DATA:
         yield [int(value) for value in sighting.around], sighting.around_at
         if source is not None:
@@ -52,28 +59,39 @@ def _is_outside(sighting: Sighting, token: int) -> bool:
     return token != sighting.ignore and (past or token < (sighting.low or 0))
 
 
-def _too_long(sighting: Sighting, ids: Tensor, mask: object) -> Iterator[Excerpt]:
-    """A position is in no dataset, but the tokens of the row that reaches it are."""
-    rows, column = ids.tolist(), sighting.position[-1]
-    if ids.shape == sighting.shape and sighting.rows and len(sighting.rows) < len(rows):
-        yield _around(rows[sighting.position[0]], column)
+def _too_long(sighting: Sighting, name: str, batch: Mapping[str, Any]) -> Iterator[Excerpt]:
+    """A position is in no dataset, but the tokens of the rows that reach it are. Padding does not count."""
+    ids, column = batch[name], sighting.position[-1]
+    positions, mask = (
+        one if name == "input_ids" and isinstance(one, Tensor) and one.shape == ids.shape else None
+        for one in (batch.get("position_ids"), batch.get("attention_mask"))
+    )
+    if positions is not None and ids.shape == sighting.shape:  # Packed documents each count from 0.
+        if 0 <= sighting.value - int(positions[sighting.position]) <= _MOST_OFFSET:
+            yield _around(ids[sighting.position[0]].tolist(), column)
         return
-    # The rows share their positions, so padding makes every one of them look too long.
-    if isinstance(mask, Tensor) and mask.shape == ids.shape:
-        lengths = mask.count_nonzero(1).tolist()
-    else:
-        lengths = list(map(_unpadded, rows))
-    for row in sorted(range(len(rows)), key=lambda row: -lengths[row])[:_MOST_ROWS]:
-        if lengths[row] > column:
-            # Clear of the padding, on whichever side that is.
-            yield _around(rows[row], min(max(column, len(rows[row]) - lengths[row]), lengths[row] - 1))
+    # Where each row has positions of its own, the column includes the padding on its left.
+    fitting = min(column, int(sighting.high or 0))
+    for row, tokens in enumerate(ids.tolist()):
+        real = _unpadded(tokens) if mask is None else mask[row].nonzero().flatten().tolist()
+        if len(real) > fitting:
+            yield _around(tokens, real[fitting])
+        elif _is_the_first_bad_row(sighting, row, real):
+            yield _around(tokens, column)
 
 
-def _unpadded(tokens: list[int]) -> int:
-    """Its length without the run of equal ids at one end. A single id there may be a token."""
-    ends = (sum(1 for _ in next(itertools.groupby(side))[1]) for side in (tokens, tokens[::-1]))
-    padding = max(ends)
-    return len(tokens) - (padding if padding > 1 else 0)
+def _is_the_first_bad_row(sighting: Sighting, row: int, real: Sequence[int]) -> bool:
+    """For a table with an offset, whose rows are more than the tokens that fit."""
+    at = sighting.position
+    return at[:-1] == (row,) and at[-1] in real and real.index(at[-1]) >= sighting.value - _MOST_OFFSET
+
+
+def _unpadded(tokens: list[int]) -> Sequence[int]:
+    """Its columns, less the longer run of equal ids at an end. A single id there may be a token."""
+    left, right = (sum(1 for _ in next(itertools.groupby(side))[1]) for side in (tokens, tokens[::-1]))
+    if max(left, right) == 1:
+        return range(len(tokens))
+    return range(left, len(tokens)) if left > right else range(len(tokens) - right)
 
 
 def _around(tokens: list[int], column: int) -> Excerpt:

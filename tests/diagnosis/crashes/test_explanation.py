@@ -41,6 +41,11 @@ def test_the_rank_is_the_one_that_asserted(rank, log, newline):
     assert explained(log.replace("\n", newline)).rank == rank
 
 
+@pytest.mark.parametrize(("label", "rank"), [(" 5: ", 5), ("12: ", 12), (" 1: [rank9]: ", 9), ("12:30:01 ", None)])
+def test_sruns_label_is_the_rank_unless_the_process_names_its_own(label, rank):
+    assert explained(" 0: step 3\n" + prefixed(label, assertion() + traceback())).rank == rank
+
+
 def test_every_rank_that_asserted_is_listed():
     result = explained("".join(prefixed(f"[rank{rank}]: ", traceback()) for rank in (2, 0, 2)))
     assert (result.rank, result.details["ranks"]) == (2, [2, 0])

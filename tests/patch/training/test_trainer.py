@@ -186,3 +186,18 @@ def test_undo_and_the_end_of_a_run_leave_nothing_behind(tmp_path):
         trainer.train()
     assert (dict(vars(transformers.Trainer)), dict(vars(type(trainer.accelerator)))) == before
     assert not vars(trainer).keys() & {"training_step", "log", "_inner_training_loop"}
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_long_rows_are_named_from_their_own_batch_of_an_accumulated_step(tmp_path, patched, deferred, side):
+    def to_a_fixed_width(features):
+        lists = [torch.tensor(row["input_ids"]) for row in (*features, {"input_ids": [0] * 30})]
+        ids = torch.nn.utils.rnn.pad_sequence(lists, batch_first=True, padding_side=side)[:-1]
+        return {"input_ids": ids, "labels": ids, "attention_mask": (ids != 0).long()}
+
+    data = [*rows(2, length=14), *rows(4)[2:]]
+    options = {"gradient_accumulation_steps": 2, "logging_nan_inf_filter": False}
+    model = tiny("OPTForCausalLM", max_position_embeddings=10)
+    with pytest.raises(safeops.IndexOutOfRangeError) as caught:
+        trainer_for(tmp_path, data, model=model, given={"data_collator": to_a_fixed_width}, **options).train()
+    assert caught.value.dataset_rows == [0, 1]

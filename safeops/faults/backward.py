@@ -1,0 +1,87 @@
+"""Whose work backward does, on whichever thread it runs, and which of its launches can make a fault of their own."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+import torch.utils.checkpoint
+
+from safeops._native import Ledger
+from safeops.faults import sites
+from safeops.faults.callers import OWN_FOLDER, calling_frames
+from safeops.faults.owners import Owner, current, scope_owner
+
+_Result = TypeVar("_Result")
+
+trainer: Owner | None = None  # Backward may run on another thread, and belongs to the last forward.
+_awaiting_backward: list[Owner] = []  # Known only while the gates are in.
+_COMPILED_BACKWARD = ("_aot_autograd/runtime_wrappers.py", "_dynamo/compiled_autograd.py")
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() >= 0)
+
+
+def running_backward(
+    original: Callable[..., _Result], roots: Iterable[object], *args: object, **kwargs: object
+) -> _Result:
+    """Around the engine's call. The last forward alone is a poor guide: a prefetching thread indexes tensors too."""
+    if in_backward():
+        return original(roots, *args, **kwargs)
+    owner = current()
+    if owner.strand.taint is not None:
+        owner.strand.taint.backward_begins(roots)
+    _awaiting_backward.append(owner)
+    try:
+        return original(roots, *args, **kwargs)
+    finally:
+        _awaiting_backward.remove(owner)
+        if owner.strand.taint is not None:
+            owner.strand.taint.backward_ended()
+
+
+def _forwards_owner() -> Owner | None:
+    """A thread that has run no forward of its own is running backward for another."""
+    waiting = [owner for owner in tuple(_awaiting_backward) if owner.strand.trains]
+    for likely in (current(), trainer):
+        if likely is not None and any(owner.strand is likely.strand for owner in waiting):
+            return likely
+    return waiting[-1] if waiting else trainer
+
+
+@contextmanager
+def as_the_forwards_owner() -> Iterator[None]:
+    """On CUDA, gradient hooks run on autograd's own thread, which knows nothing of the step that it works for."""
+    if not in_backward() or not isinstance(threading.current_thread(), threading._DummyThread):
+        yield
+        return
+    token = scope_owner.set(_forwards_owner())
+    try:
+        yield
+    finally:
+        scope_owner.reset(token)
+
+
+def watch(number: int) -> tuple[Ledger, int] | None:
+    """torch's own formulas and a checkpoint's recompute only meet indices that forward has checked."""
+    written_by_someone = False
+    for frame in calling_frames():
+        code = frame.f_code
+        if code.co_name == "_engine_run_backward":
+            break
+        if code.co_filename == torch.utils.checkpoint.__file__:
+            return None
+        if code.co_filename.endswith(_COMPILED_BACKWARD) and not number & sites.IN_BACKWARD:
+            return None
+        written_by_someone = written_by_someone or not code.co_filename.startswith(OWN_FOLDER)
+    if not written_by_someone:
+        return None
+    owner = current()
+    if owner.parent is None:  # Outside a scope, this may be autograd's own thread.
+        owner = (_forwards_owner() or owner).nearest_open()
+    # Only the graph of a forward that has been reported can echo its fault.
+    taint, node = owner.strand.taint, torch._C._current_autograd_node()
+    is_later = taint is not None and node is not None and node._sequence_nr() >= taint.later_nodes
+    return owner.ledgers[1], number & ~sites.IN_BACKWARD | sites.TRAINING | (0 if is_later else sites.IN_BACKWARD)
