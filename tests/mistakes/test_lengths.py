@@ -101,7 +101,7 @@ def test_virtual_tokens_are_counted_in_the_advised_length(kind, device):
 
 def test_advice_without_the_model_says_that_it_is_a_guess(device):
     def encode():
-        tiny("RobertaModel", device, max_position_embeddings=POSITIONS)(ids_of_length(20, device))
+        tiny("OPTModel", device, max_position_embeddings=POSITIONS)(ids_of_length(20, device))
         gc.collect()
 
     assert "freed before this report" in fault(encode).cause

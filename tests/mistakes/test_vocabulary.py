@@ -168,12 +168,13 @@ def test_a_captioner_is_resized_at_its_decoder(device):
 
 
 def test_a_decoder_with_a_vocabulary_of_its_own_is_resized_with_its_head(device):
-    apart = {"share_encoder_decoder_embeddings": False, "decoder_vocab_size": ROWS, "vocab_size": 2 * ROWS}
+    apart = {"share_encoder_decoder_embeddings": False, "decoder_vocab_size": ROWS}
     model, tokenizer = tiny("MarianMTModel", device, **apart, decoder_start_token_id=0), with_pad_token()
     ids = padded(tokenizer, device)
     resize = RESIZE.replace("resize_", "resize_decoder_")
-    follow(fault(model, ids, decoder_input_ids=ids), resize, model=model, tokenizer=tokenizer)
-    assert works(model, ids, decoder_input_ids=ids).logits.shape[-1] == ROWS + 1
+    source = ids.clamp(max=ROWS - 1)
+    follow(fault(model, source, decoder_input_ids=ids), resize, model=model, tokenizer=tokenizer)
+    assert works(model, source, decoder_input_ids=ids).logits.shape[-1] == ROWS + 1
 
 
 def test_added_tokens_of_another_checkpoints_tokenizer_get_no_plain_resize(device):
