@@ -10,7 +10,7 @@ import torch
 
 from safeops.diagnosis.sighting import Line, Sighting
 from safeops.diagnosis.text import printable
-from safeops.faults.callers import modules_numbered, serial_of
+from safeops.faults.callers import Author, author_of, modules_numbered, serial_of
 from safeops.faults.errors import IndexOutOfRangeError, InvalidValueError, SafeOpsError
 from safeops.faults.places import with_traced_modules
 from safeops.faults.records import Record, sighting_of, site_of
@@ -143,7 +143,9 @@ def read_fault(record: Record, *, progress: Progress | None, generation: Mapping
         with suppress(Exception):  # A dataset can raise anything, and the report matters more.
             rows = progress.dataset_rows(sighting)
     words = found.diagnosis
-    if any(record["modules"]) and not modules:
+    # A loss or a traced graph is often a module of one use. Only a library's model has a config to miss.
+    in_a_library = sighting.inner is not None and author_of(sighting.inner.file) == Author.MODEL_LIBRARY
+    if in_a_library and any(record["modules"]) and not modules:
         words = replace(words, cause=f"{words.cause}. {_MODEL_IS_GONE}")
     return Fault(
         sighting,

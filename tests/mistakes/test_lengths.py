@@ -105,3 +105,5 @@ def test_advice_without_the_model_says_that_it_is_a_guess(device):
         gc.collect()
 
     assert "freed before this report" in fault(encode).cause
+    labels = torch.tensor([7], device=device)
+    assert "freed" not in fault(lambda: torch.nn.NLLLoss()(torch.ones(1, 3, device=device), labels)).cause
