@@ -11,6 +11,7 @@ import torch.utils.checkpoint
 from safeops._native import Ledger
 from safeops.faults import sites
 from safeops.faults.callers import OWN_FOLDER, calling_frames
+from safeops.faults.graphs import in_backward
 from safeops.faults.owners import Owner, current, scope_owner
 
 _Result = TypeVar("_Result")
@@ -18,10 +19,6 @@ _Result = TypeVar("_Result")
 trainer: Owner | None = None  # Backward may run on another thread, and belongs to the last forward.
 _awaiting_backward: list[Owner] = []  # Known only while the gates are in.
 _COMPILED_BACKWARD = ("_aot_autograd/runtime_wrappers.py", "_dynamo/compiled_autograd.py")
-
-
-def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() >= 0)
 
 
 def running_backward(

@@ -3,6 +3,7 @@
 import torch
 
 from safeops._native import Ledger
+from safeops.faults.graphs import in_backward
 from safeops.faults.owners import Strand, current
 
 _captured = Ledger.captured()
@@ -16,9 +17,7 @@ def is_capturing() -> bool:
 def note_replay() -> None:
     global _replayer
     if _captured.devices():
-        if (
-            torch._C._current_graph_task_id() < 0
-        ):  # A compiled backward replays on autograd's thread, which has no gate.
+        if not in_backward():  # A compiled backward replays on autograd's thread, which has no gate.
             _replayer = current().strand
         _follow_current_streams()
 

@@ -7,9 +7,13 @@ from typing import Any
 import torch
 
 
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() >= 0)
+
+
 def next_node_number() -> int:
     """Autograd's own thread counts by itself, so in backward no node is known to be later."""
-    if torch._C._current_graph_task_id() >= 0:
+    if in_backward():
         return sys.maxsize
     return int(vars(torch.autograd)["_get_sequence_nr"]())
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch
-import torch.utils.checkpoint
 
 from safeops.faults import backward, sites
 from safeops.faults.callers import calling_frames
 from safeops.faults.captures import is_capturing
+from safeops.faults.graphs import in_backward
 from safeops.faults.owners import current
 from safeops.faults.settings import settings
 from safeops.faults.verdicts import deliver, in_data_worker, raise_fault
@@ -73,7 +73,7 @@ def raise_now() -> None:
 
 def can_raise() -> bool:
     """An error in backward would leave gradients half made, and a wait during capture would abort it."""
-    return not backward.in_backward() and not is_capturing()
+    return not in_backward() and not is_capturing()
 
 
 def _in_recorded_function() -> bool:

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from safeops.diagnosis.sighting import Sighting
 from safeops.faults.backward import as_the_forwards_owner
+from safeops.faults.callers import calling_frames
 from safeops.faults.captures import is_capturing
 from safeops.faults.errors import SafeOpsError
 from safeops.faults.owners import Strand, current, strands
@@ -97,11 +98,11 @@ class _GatedClosure:
 
 def _steps_in_progress() -> Iterator[FrameType]:
     """Innermost first. A closure is the user's own code again."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not _GatedClosure.__call__.__code__:
+    for frame in calling_frames():
+        if frame.f_code is _GatedClosure.__call__.__code__:
+            return
         if frame.f_code is _STEP_WRAPPER:
             yield frame
-        frame = frame.f_back
 
 
 def inside_a_step() -> bool:

@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary, WeakSet
 from torch.optim import Optimizer
 
 from safeops.faults import endings
-from safeops.faults.backward import in_backward
 from safeops.faults.captures import is_capturing
 from safeops.faults.errors import SafeOpsError
 from safeops.faults.fault import Fault
+from safeops.faults.graphs import in_backward
 from safeops.faults.log import log_fault
 from safeops.faults.notices import count_dropped_step, tallies, warn, warn_of_skip
 from safeops.faults.owners import Owner, Strand, current, owners

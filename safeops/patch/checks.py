@@ -72,6 +72,14 @@ def flat(site: str, data: Tensor, index: Tensor, *rest: Any, **_: Any) -> Argume
     return data, _guarded(site, index, data.numel(), wraps=True), *rest
 
 
+def only_index(indices: Sequence[Tensor | None]) -> Tensor | None:
+    """The index of x[i] or x[:, :, i]."""
+    for other in indices[:-1]:
+        if other is not None:
+            return None
+    return indices[-1] if indices else None
+
+
 def advanced(site: str, data: Tensor, indices: Sequence[Tensor | None], *rest: Any, **_: Any) -> Arguments:
     """x[i, :, j]. A mask stands for as many axes as it has, and cannot be out of range."""
     axis, axes = 0, []

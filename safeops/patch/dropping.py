@@ -8,7 +8,7 @@ from torch import Tensor
 
 from safeops.faults.sites import variant
 from safeops.ops.guards import surely
-from safeops.patch.checks import Arguments, advanced, along_dim
+from safeops.patch.checks import Arguments, advanced, along_dim, only_index
 
 
 def dropping_copy(site: str, data: Tensor, dim: int, index: Tensor, source: Tensor, **_: Any) -> Arguments:
@@ -23,10 +23,10 @@ def dropping_copy(site: str, data: Tensor, dim: int, index: Tensor, source: Tens
 
 def dropping_put(site: str, data: Tensor, indices: Sequence[Any], values: Tensor, *rest: Any, **_: Any) -> Arguments:
     """cache[:, :, positions] = new leaves the bad entries out."""
-    index, dim = indices[-1] if indices else None, len(indices) - 1
+    index, dim = only_index(indices), len(indices) - 1
     rows = values[(None,) * (data.dim() - values.dim())] if values.dim() < data.dim() else values
-    single = index is not None and all(other is None for other in indices[:-1]) and not (rest and rest[0])
-    if index is None or not single or not _rows_fit(data, dim, index, rows) or surely(data.numel() == 0):
+    accumulates = rest and rest[0]
+    if index is None or accumulates or not _rows_fit(data, dim, index, rows) or surely(data.numel() == 0):
         return advanced(site, data, indices, values, *rest)
     safe = advanced(variant(site, overwrites=False), data, indices)[1]
     if safe[-1] is not index:

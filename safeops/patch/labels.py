@@ -104,16 +104,17 @@ def watching_labels(original: Callable[..., Any], self: nn.Module, *args: Any, *
     if torch.compiler.is_dynamo_compiling():
         return _traced_call(original, self, args, kwargs)
     owner = current()
-    before = owner.differentiating, owner.labels, owner.in_model
+    outer = owner.labels
+    before = owner.differentiating, outer, owner.in_model
     if not owner.in_model:
         owner.strand.batch_starts.append(latest_launch())
     owner.differentiating, owner.in_model = torch.is_grad_enabled(), True
     model_calls.begun += 1
     try:
         name = _labels_name(kwargs)
-        if name is not None and isinstance(outer := before[1], _Running) and kwargs[name].shape[0] == outer.shape[0]:
+        if name is not None and isinstance(outer, _Running) and kwargs[name].shape[0] == outer.shape[0]:
             outer.shape = kwargs[name].shape  # Prompt tuning passes longer labels on.
-        if name is None or before[1] is not None:
+        if name is None or outer is not None:
             return original(self, *args, **kwargs)
         causal, shifted, classes = _reading_of(self, name)
         running = owner.labels = _Running(kwargs[name].shape, shifted)

@@ -14,6 +14,7 @@ from safeops.faults.launching import launch
 from safeops.ops.arguments import INDEX_DTYPES, REAL_DTYPES
 from safeops.ops.registry import direct
 from safeops.ops.rows import sum_rows
+from safeops.patch.checks import only_index
 
 _sum = direct(sum_rows)
 # Then stock has to order repeated indices, which our scatter does not.
@@ -35,16 +36,8 @@ def index_select(site: str, data: Tensor, dim: int, index: Tensor) -> Tensor | N
     return launch(gather_rows, site, data, dim, index, False) if index.ndim == 1 and data.numel() else None
 
 
-def _only_index(indices: Sequence[Tensor | None]) -> Tensor | None:
-    """The index of x[i] or x[:, :, i]."""
-    for other in indices[:-1]:
-        if other is not None:
-            return None
-    return indices[-1] if indices else None
-
-
 def index(site: str, data: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
-    only = _only_index(indices)
+    only = only_index(indices)
     # Stock lays its result out after its operands, and ours is always contiguous.
     if only is None or not data.numel() or not data.is_contiguous() or not only.is_contiguous():
         return None
@@ -61,7 +54,7 @@ def index_put_(
     site: str, data: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False, *_: Any
 ) -> Tensor | None:
     """cache[:, :, positions] = new: the other way to write a static cache, so it too leaves bad entries out."""
-    only = _only_index(indices)
+    only = only_index(indices)
     if accumulate or only is None or _deterministic():
         return None
     # Python's indexing strips the leading 1s from the values' shape.

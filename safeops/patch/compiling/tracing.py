@@ -5,7 +5,6 @@ and an op is still the one that eager mode would run: not decomposed, and in pla
 """
 
 import functools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FrameType, ModuleType
@@ -16,7 +15,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Interpreter
 
-from safeops.faults.backward import in_backward
+from safeops.faults.callers import calling_frames
+from safeops.faults.graphs import in_backward
 from safeops.faults.places import Place
 from safeops.faults.sites import QUIET, is_placed, variant
 from safeops.gates.replacing import replace, wrapping
@@ -41,10 +41,7 @@ def _rows() -> dict[OpOverload, tuple[str, Check]]:
 
 
 def _frames() -> list[FrameType]:
-    frames = [sys._getframe(1)]
-    while frames[-1].f_back is not None:
-        frames.append(frames[-1].f_back)
-    return frames
+    return list(calling_frames())
 
 
 def _place(frames: Sequence[FrameType]) -> Place | None:
